@@ -1,0 +1,36 @@
+"""What a run was started with: the command, the code's commit and the versions."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+_PACKAGES = ("stoker", "torch", "numpy")
+
+
+def describe_start(processes: int, threads: int) -> dict[str, Any]:
+    versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES}
+    return {
+        "command": sys.orig_argv,
+        "git_commit": _git_commit(),
+        "versions": {"python": platform.python_version(), **versions},
+        "processes": processes,
+        "threads": threads,
+    }
+
+
+def _git_commit() -> str | None:
+    """The commit of the repository that holds the script, if there is one."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    try:
+        result = subprocess.run(
+            ["git", "rev-parse", "HEAD"],
+            cwd=Path(script).absolute().parent if script else None,
+            capture_output=True,
+            text=True,
+            timeout=5,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return result.stdout.strip() if result.returncode == 0 else None

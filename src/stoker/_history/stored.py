@@ -1,0 +1,77 @@
+"""Reading a run folder, whether or not a process is training in it."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from stoker._history.errors import MissingRunError, RunFolderError
+from stoker._history.folder import folder_path, is_claimed
+from stoker._history.reading import History
+from stoker._history.schema import HISTORY_FILE, explain, has_schema
+
+
+class StoredRun(History):
+    """A read-only view of a run folder. Each question is answered from the disk afresh."""
+
+    run_dir: Path
+
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir = run_dir
+        self._file = run_dir / HISTORY_FILE
+        if not self._file.is_file():
+            raise MissingRunError(
+                f"{run_dir} is not a run folder: it has no {HISTORY_FILE}. "
+                "Name the folder that was given to fit() as run_dir."
+            )
+        with self._connect() as connection:
+            if not has_schema(connection, self._file):
+                raise RunFolderError(
+                    f"The history {self._file} is empty: the run is just starting, or it is damaged."
+                )
+
+    def __repr__(self) -> str:
+        return f"open_run({str(self.run_dir)!r})"
+
+    @property
+    def status(self) -> dict[str, Any]:
+        # The lock is looked at on both sides, so that a run just starting or ending is not dead.
+        was_claimed = is_claimed(self.run_dir)
+        status = {"state": "running", "iterations_done": 0, "epochs_done": 0}
+        status |= self._entry("status", {})
+        if status["state"] == "running" and not was_claimed and not is_claimed(self.run_dir):
+            status["state"] = "dead"
+        return status
+
+    def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        with self._connect() as connection:
+            return connection.execute(sql, parameters).fetchall()
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        address = f"{self._file.as_uri()}?{self._access()}"
+        try:
+            with closing(sqlite3.connect(address, uri=True, timeout=10)) as connection:
+                yield connection
+        except sqlite3.Error as error:
+            raise explain(error, self._file) from error
+
+    def _access(self) -> str:
+        claimed = is_claimed(self.run_dir)
+        if not claimed and os.path.exists(f"{self._file}-journal"):
+            return "mode=rw"  # a killed writer's half transaction has to be rolled back
+        if claimed or os.path.exists(f"{self._file}-wal"):
+            return "mode=ro"
+        return "immutable=1"  # leaves no side files behind, and works in a read-only folder
+
+
+def open_run(path: str | os.PathLike[str]) -> StoredRun:
+    """Open a run folder for reading, also while it trains. This does not import torch.
+
+    Example:
+        run = open_run("runs/digits")
+        steps, losses = run.series("valid/loss")
+    """
+    return StoredRun(folder_path(path))
