@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker._history.errors import MissingKeyError, import_extra, suggest
+from stoker._history.export import export_run
 from stoker._history.findings import Finding
+from stoker._history.replacing import FilePath
 
 if TYPE_CHECKING:
     import pandas
@@ -96,6 +98,14 @@ class History(ABC):
         series = {key: self.series(key) for key in self.keys()}
         columns = {key: pandas.Series(one.values, index=one.steps) for key, one in series.items()}
         return pandas.DataFrame(columns).sort_index().rename_axis("step")
+
+    def to_csv(self, path: FilePath) -> None:
+        """Write a table with a row for each step and a column for each key."""
+        export_run(self, path, "csv")
+
+    def to_parquet(self, path: FilePath) -> None:
+        """Write the table of `to_csv` as Parquet. This needs pyarrow."""
+        export_run(self, path, "parquet")
 
     def _entry(self, name: str, default: Any = None) -> Any:
         """One JSON entry of the table `run`."""

@@ -1,0 +1,60 @@
+"""A parameter's values in seven numbers."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+_PIECE = 1 << 20
+
+
+def statistics(tensor: "Tensor") -> dict[str, float]:
+    """The min, mean, median, std and max of the finite values, and the counts nonfinite and size.
+
+    They follow NumPy: `std` divides by n, and an even count's median lies between the middle two.
+    With no finite value, the five are NaN.
+    """
+    import numpy as np
+
+    values = _copy_to_host(tensor)
+    size = values.size
+    if not (finite := np.isfinite(values)).all():
+        values = values[finite]
+    counts = {"nonfinite": size - values.size, "size": size}
+    if not values.size:
+        return dict.fromkeys(("min", "mean", "median", "std", "max"), math.nan) | counts
+
+    low, high = float(values.min()), float(values.max())
+    # Sums are float64, in pieces to save memory, in a unit that keeps the squares in range.
+    unit = math.ldexp(1, math.frexp(max(-low, high))[1] - 1)
+    pieces = [values[start : start + _PIECE] for start in range(0, values.size, _PIECE)]
+    mean = sum(np.divide(piece, unit, dtype=np.float64).sum() for piece in pieces) / values.size
+    squares = sum(
+        np.square(np.divide(piece, unit, dtype=np.float64) - mean).sum() for piece in pieces
+    )
+
+    middle = values.size // 2
+    values.partition(middle)
+    above = float(values[middle])
+    below = above if values.size % 2 else float(values[:middle].max())
+    return {
+        "min": low,
+        "mean": float(mean) * unit,
+        "median": above if below == above else below / 2 + above / 2,
+        "std": math.sqrt(squares / values.size) * unit,
+        "max": high,
+    } | counts
+
+
+def _copy_to_host(tensor: "Tensor") -> "NDArray[Any]":
+    """A flat copy that may be reordered. Working on the host takes no memory from training."""
+    source = tensor.detach()
+    values = source.cpu().to_dense()
+    if values.is_complex():
+        values = values.abs()
+    exact_in_float32 = values.is_floating_point() and values.element_size() <= 4
+    values = values.float() if exact_in_float32 else values.double()
+    flat = values.reshape(-1).numpy()
+    return flat.copy() if values is source else flat
