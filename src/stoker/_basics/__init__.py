@@ -1,0 +1,1 @@
+"""Batches, devices, processes, random state and small helpers."""

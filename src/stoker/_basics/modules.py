@@ -1,0 +1,69 @@
+"""Modules' modes, and their state under plain names, whatever wraps them."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Eval mode and no gradients; afterwards each submodule has its own mode again."""
+    roots = list(modules)
+    modes = [(module, module.training) for root in roots for module in root.modules()]
+    try:
+        for root in roots:
+            root.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        # Parents come first. `train` is called because some modules do more in it than set a flag.
+        for module, mode in modes:
+            if module.training != mode:
+                module.train(mode)
+        for module, mode in modes:
+            module.training = mode
+
+
+def _wrapped_child(module: nn.Module) -> str | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None  # torch.compile
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while child := _wrapped_child(module):
+        module = module.get_submodule(child)
+    return module
+
+
+def plain_name(root: nn.Module, name: str) -> str:
+    """A dotted name within `root`, without the parts that compile and DDP wrappers add."""
+    module: nn.Module | None = root
+    kept = []
+    for part in name.split("."):
+        if module is None or part != _wrapped_child(module):
+            kept.append(part)
+        module = None if module is None else module._modules.get(part)
+    return ".".join(kept)
+
+
+def plain_state_dict(module: nn.Module) -> dict[str, Any]:
+    return {plain_name(module, name): value for name, value in module.state_dict().items()}
+
+
+def load_plain_state_dict(module: nn.Module, state: Mapping[str, Any]) -> None:
+    own = module.state_dict()
+    wrapped_names = {plain_name(module, name): name for name in own}
+    wrapped = OrderedDict((wrapped_names.get(name, name), value) for name, value in state.items())
+    wrapped._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]
+    module.load_state_dict(wrapped)
+
+
+def fewest_examples(modules: Iterable[nn.Module]) -> int:
+    """How small a slice of a batch may be: `BatchNorm1d` cannot train on one example."""
+    norms = (nn.BatchNorm1d, nn.LazyBatchNorm1d)
+    return 1 + any(isinstance(part, norms) for module in modules for part in module.modules())

@@ -1,0 +1,1 @@
+"""What a step reports, and running means of it."""

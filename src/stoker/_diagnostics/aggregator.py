@@ -1,0 +1,82 @@
+"""Running means of diagnostics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker._basics.devices import widest_float
+from stoker._diagnostics.diagnostic import (
+    Diagnostic,
+    Leaf,
+    Mean,
+    Weight,
+    as_diagnostic,
+    checked_weight,
+    weight_of,
+)
+from stoker._history.errors import InvalidValueError
+
+
+class Aggregator:
+    """Means over batches that count every example once.
+
+    A value with a first dimension weighs that length, and keeps its other dimensions. A scalar
+    counts `weight` times, or once in the group `info`. A `Mean` states its own weight. Sums stay on
+    the device, in float64 where it has that.
+
+    Example:
+        aggregator = Aggregator()
+        for batch in loader:
+            loss, diagnostics, output = pipeline(batch)
+            aggregator.update(diagnostics, weight=pipeline.weight(batch))
+        aggregator.data.log(writer, epoch)
+    """
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, str], tuple[Tensor, Weight]] = {}
+
+    def initialize(self) -> None:
+        """Forget everything."""
+        self._sums = {}
+
+    def update(self, diagnostic: Mapping[str, Any], weight: Weight = 1) -> None:
+        """Add one batch's `Diagnostic`, or a dict of that form."""
+        weight = checked_weight(weight)
+        added = {}  # apart from the sums, so that a refused update changes nothing
+        for group, name, leaf in as_diagnostic(diagnostic)._leaves():
+            count = weight_of(group, leaf, weight)
+            if isinstance(count, Tensor) or count:
+                added[group, name] = self._plus((group, name), *_sum(leaf, count))
+        self._sums |= added
+
+    @property
+    def data(self) -> Diagnostic:
+        """A fresh `Diagnostic` of the means so far."""
+        groups: dict[str, dict[str, Tensor]] = {}
+        for (group, name), (total, count) in self._sums.items():
+            groups.setdefault(group, {})[name] = total / count
+        return Diagnostic(groups)
+
+    def _plus(self, key: tuple[str, str], total: Tensor, count: Weight) -> tuple[Tensor, Weight]:
+        if key not in self._sums:
+            return total, count
+        before, counted = self._sums[key]
+        if before.shape != total.shape:
+            raise InvalidValueError(
+                f"{'/'.join(key)} had the shape {tuple(before.shape)} for each example, and now "
+                f"{tuple(total.shape)}. Reduce the dimension that varies before you report it."
+            )
+        return before + total, counted + count
+
+
+def _sum(leaf: Leaf, count: Weight) -> tuple[Tensor, Weight]:
+    if isinstance(leaf, Tensor) and leaf.ndim:
+        return leaf.sum(0, dtype=widest_float(leaf)), count
+    value = leaf.value if isinstance(leaf, Mean) else leaf
+    value = value.to(widest_float(value))
+    if not isinstance(count, Tensor):
+        return value * count, count
+    count = count.to(value.device, value.dtype, non_blocking=value.is_cuda, copy=True)
+    return torch.where(count > 0, value * count, 0.0), count  # a mean over nothing is NaN

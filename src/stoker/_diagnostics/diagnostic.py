@@ -1,0 +1,204 @@
+"""The values that one batch reports."""
+
+import numbers
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker._basics.devices import to_floats, widest_float
+from stoker._history.errors import InvalidTypeError, InvalidValueError
+
+Weight = float | Tensor
+INFO = "info"  # the group whose scalars count once a batch, whatever its weight
+
+
+def _to_tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    if isinstance(value, Mapping):
+        raise InvalidValueError(
+            f"A diagnostic has two levels, group → name → value, but {name} is a third mapping. "
+            "Join the inner names, as in {'loss': {'encoder_kl': ...}}."
+        )
+    try:
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+            return torch.stack([item.detach() for item in value])
+        array = np.array(value)
+        if array.dtype.kind in "biuf":
+            return torch.from_numpy(array.astype(np.float64))
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise InvalidTypeError(
+        f"{name} must be a number, an even list of numbers, a NumPy array or a tensor, not "
+        f"{type(value).__name__} {value!r:.40}. Text goes in log.current_row, from an extension."
+    )
+
+
+def _copy_to(tensor: Tensor, device: torch.device) -> Tensor:
+    narrow = device.type == "mps" and tensor.dtype == torch.float64
+    return tensor.to(device, torch.float32 if narrow else tensor.dtype, copy=True)
+
+
+def checked_weight(weight: Any) -> Weight:
+    if isinstance(weight, Tensor) and weight.ndim == 0:
+        return weight.detach() if weight.requires_grad else weight
+    if type(weight) in (int, float) or isinstance(weight, numbers.Real):
+        if weight >= 0:
+            return float(weight)
+    elif isinstance(weight, Tensor) and weight.numel() == 1:
+        return weight.detach().reshape(())
+    raise InvalidValueError(f"A weight is one number, zero or more, not {weight!r:.60}.")
+
+
+class Mean:
+    """A diagnostic's value that states what it is the mean over.
+
+    Example:
+        {"metric": {"recall": Mean(found / positives, positives)}}
+    """
+
+    __slots__ = ("value", "weight")
+
+    def __init__(self, value: Any, weight: Weight) -> None:
+        self.value = _to_tensor(value, "Mean's value")
+        self.weight = checked_weight(weight)
+
+    def __float__(self) -> float:
+        return float(mean_of(self))
+
+    def __repr__(self) -> str:
+        return f"Mean({self.value!r}, {self.weight!r})"
+
+
+Leaf = Tensor | Mean
+
+
+def mean_of(leaf: Leaf) -> Tensor:
+    """The mean of all elements, in storage of its own."""
+    value = leaf.value if isinstance(leaf, Mean) else leaf
+    return value.mean(dtype=widest_float(value)) if value.ndim else value.clone()
+
+
+def weight_of(group: str, leaf: Leaf, batch_weight: Weight) -> Weight:
+    """How much a leaf counts in a mean over batches."""
+    if isinstance(leaf, Mean):
+        return leaf.weight
+    if leaf.ndim:
+        return leaf.shape[0]
+    return 1 if group == INFO else batch_weight
+
+
+class _Group(dict[str, Leaf]):
+    """The values of one group. What is added later is checked and detached too."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not isinstance(name, str):
+            raise InvalidTypeError(f"A diagnostic's names are strings, not {name!r}.")
+        if value is not None:
+            leaf = value if isinstance(value, Mean) else _to_tensor(value, f"The value {name!r}")
+            super().__setitem__(name, leaf)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+
+class Diagnostic(MutableMapping[str, Any]):
+    """Values to record, in two levels: group → name → value.
+
+    A value is a number, list, NumPy array, tensor or `Mean`; `None` is skipped. Values are held as
+    detached tensors. One with a first dimension holds a value for each example.
+
+    Example:
+        Diagnostic({"loss": {"nll": [45.0, 58.0]}, "info": {"batch_size": 2}})
+    """
+
+    def __init__(self, mapping: Mapping[str, Any] | None = None) -> None:
+        self._groups: dict[str, _Group] = {}
+        if mapping is None:
+            return
+        if not isinstance(mapping, dict | Mapping):
+            raise InvalidTypeError(
+                "Diagnostics are a mapping of groups, such as {'metric': {'accuracy': 0.9}}, "
+                f"not a {type(mapping).__name__}."
+            )
+        for group, values in mapping.items():
+            self[group] = values
+
+    def __setitem__(self, group: str, values: Any) -> None:
+        if values is None:
+            return
+        if not isinstance(group, str) or not isinstance(values, dict | Mapping):
+            raise InvalidValueError(
+                f"A diagnostic has two levels, group → name → value, but {group!r} is not a named "
+                f"group of values. Put it in one, as in {{'metric': {{{str(group)!r}: ...}}}}."
+            )
+        leaves = self._groups[group] = _Group()
+        for name, value in values.items():
+            leaves[name] = value
+
+    def __getitem__(self, group: str) -> Any:
+        return self._groups[group]
+
+    def __delitem__(self, group: str) -> None:
+        del self._groups[group]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._groups)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __repr__(self) -> str:
+        return f"Diagnostic({self._groups!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ({group: dict(leaves) for group, leaves in self._groups.items()},)
+
+    def __eq__(self, other: object) -> bool:
+        def plain(diagnostic: Diagnostic) -> dict[tuple[str, str], Any]:
+            return {
+                (group, name): (leaf.value.tolist(), float(leaf.weight))
+                if isinstance(leaf, Mean)
+                else leaf.tolist()
+                for group, name, leaf in diagnostic._leaves()
+            }
+
+        return plain(self) == plain(other) if isinstance(other, Diagnostic) else NotImplemented
+
+    def to(self, device: str | int | torch.device) -> "Diagnostic":
+        """A copy on `device`."""
+        place = torch.device(device)
+
+        def copy(leaf: Leaf) -> Leaf:
+            if isinstance(leaf, Tensor):
+                return _copy_to(leaf, place)
+            weight = (
+                _copy_to(leaf.weight, place) if isinstance(leaf.weight, Tensor) else leaf.weight
+            )
+            return Mean(_copy_to(leaf.value, place), weight)
+
+        groups = self._groups.items()
+        return Diagnostic(
+            {g: {n: copy(leaf) for n, leaf in leaves.items()} for g, leaves in groups}
+        )
+
+    def log(self, writer: Any, global_step: int) -> None:
+        """Write each value's mean to a TensorBoard `SummaryWriter` as `group/name`."""
+        for key, value in self._means().items():
+            writer.add_scalar(key, value, global_step)
+
+    def _leaves(self) -> list[tuple[str, str, Leaf]]:
+        groups = self._groups.items()
+        return [(group, name, leaf) for group, leaves in groups for name, leaf in leaves.items()]
+
+    def _means(self) -> dict[str, float]:
+        means = {f"{group}/{name}": mean_of(leaf) for group, name, leaf in self._leaves()}
+        return dict(zip(means, to_floats(list(means.values())), strict=True))
+
+
+def as_diagnostic(values: Any) -> Diagnostic:
+    return values if type(values) is Diagnostic else Diagnostic(values)

@@ -1,0 +1,129 @@
+"""Cross-entropy on logits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stoker._basics.devices import widest_float
+from stoker._diagnostics.diagnostic import Diagnostic, Mean, Weight
+from stoker._history.errors import InvalidValueError, require_count
+from stoker.evaluation._evaluator import Evaluator, Result, input_and_target, tensor_output
+
+
+class Classification(Evaluator):
+    """Cross-entropy for batches of `(input, target, ...)`; the model gives logits.
+
+    Logits are `(batch, categories, ...)`. Targets are class numbers, `(batch, ...)`, or
+    probabilities in the logits' shape. Reports `loss/nll` and `metric/accuracy` over the targets
+    that are not ignored; class weights and smoothing change only the loss that is trained on.
+
+    Args:
+        categories: the number of classes.
+        class_weights: one weight for each class.
+        label_smoothing: the share of each target that is spread over all classes.
+        ignore_index: targets with this value do not count.
+    """
+
+    def __init__(
+        self,
+        categories: int,
+        *,
+        class_weights: Sequence[float] | Tensor | None = None,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+    ) -> None:
+        self.categories = require_count("categories", categories, least=2)
+        if not 0 <= label_smoothing <= 1:
+            raise InvalidValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
+        self.class_weights = None
+        if class_weights is not None:
+            weights = self.class_weights = torch.as_tensor(class_weights).detach()
+            if weights.shape != (categories,) or not (weights >= 0).all():
+                raise InvalidValueError(
+                    f"class_weights must be {categories} numbers, one for each category and none "
+                    f"negative, not {weights.tolist()}."
+                )
+        self.label_smoothing = label_smoothing
+        self.ignore_index = ignore_index
+
+    def __call__(self, model: nn.Module, batch: Any, **kwargs: Any) -> Result:
+        inputs, targets = input_and_target(self, batch)
+        output = model(inputs, **kwargs)
+        logits = tensor_output(self, output)
+        self._check_shapes(logits, targets)
+        soft = targets.is_floating_point()
+        if not soft and targets.dtype != torch.int64:
+            targets = targets.long()
+        ignored = -100 if soft else self.ignore_index
+        weights = self.class_weights
+        if weights is not None:
+            dtype = torch.float32 if torch.is_autocast_enabled(logits.device.type) else logits.dtype
+            weights = weights.to(logits.device, dtype, non_blocking=logits.is_cuda)
+        try:
+            loss = nll = functional.cross_entropy(
+                logits, targets, weights, ignore_index=ignored, label_smoothing=self.label_smoothing
+            )
+        except IndexError as error:
+            raise self._out_of_range(targets) from error
+        if weights is not None or self.label_smoothing:
+            nll = functional.cross_entropy(logits.detach(), targets, ignore_index=ignored)
+        classes = targets.argmax(1) if soft else targets
+        right = logits.argmax(1) == classes
+        counted = classes != ignored
+        if 0 <= ignored < self.categories:
+            right &= counted
+        count = counted.sum()
+        accuracy = right.sum(dtype=widest_float(right)) / count
+        report = {"loss": {"nll": Mean(nll, count)}, "metric": {"accuracy": Mean(accuracy, count)}}
+        return loss, Diagnostic(report), output
+
+    def weight(self, batch: Any) -> Weight:
+        """The number of targets that count, or the sum of their class weights."""
+        targets = input_and_target(self, batch)[1]
+        if targets.is_floating_point():
+            return targets.numel() // self.categories
+        if targets.dtype != torch.int64:
+            targets = targets.long()
+        counted = targets != self.ignore_index
+        if self.class_weights is None:
+            return counted.sum()
+        weights = self.class_weights.to(targets.device, non_blocking=targets.is_cuda)
+        each = weights[targets.clamp(0, self.categories - 1)] * counted
+        return each.sum(dtype=widest_float(each))
+
+    def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
+        """The logits and class numbers; flattened, without them, if any target is ignored."""
+        logits, targets = tensor_output(self, output), batch[1]
+        if targets.is_floating_point():
+            return logits, targets.argmax(1)
+        counted = targets.long() != self.ignore_index
+        if counted.all():
+            return logits, targets
+        return logits.movedim(1, -1)[counted], targets[counted]
+
+    def _check_shapes(self, logits: Tensor, targets: Tensor) -> None:
+        shape = tuple(logits.shape)
+        if len(shape) < 2 or shape[1] != self.categories:
+            raise InvalidValueError(
+                f"Classification has categories={self.categories}, but the model's logits have "
+                f"the shape {shape}; dimension 1 must be the classes. Correct `categories` or "
+                "the model's last layer."
+            )
+        classes = (shape[0], *shape[2:])
+        if targets.shape != (shape if targets.is_floating_point() else classes):
+            raise InvalidValueError(
+                f"For logits of shape {shape}, targets must be integer class numbers of shape "
+                f"{classes} or probabilities of shape {shape}, but they are {targets.dtype} of "
+                f"shape {tuple(targets.shape)}. Convert them with .long() or .squeeze()."
+            )
+
+    def _out_of_range(self, targets: Tensor) -> InvalidValueError:
+        used = targets[targets != self.ignore_index]
+        return InvalidValueError(
+            f"Targets run from {int(used.min())} to {int(used.max())}, but categories="
+            f"{self.categories} allows 0 to {self.categories - 1}. Number the classes from 0, "
+            "correct `categories`, or set ignore_index."
+        )

@@ -1,0 +1,66 @@
+"""One pipeline on several GPUs of one process."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker._basics import trees
+from stoker._basics.devices import choose_device
+from stoker._basics.modules import fewest_examples
+from stoker._history.errors import InvalidTypeError
+from stoker.evaluation._evaluator import Result, describe
+from stoker.evaluation._parts import cut, gather
+from stoker.evaluation._pipeline import Pipeline
+
+
+class DataParallelPipeline(Pipeline):
+    """Cuts each batch across GPUs and gathers the whole batch's loss, diagnostics and output.
+
+    The model moves to the first device. With one device or none, calls go straight through.
+    `torchrun` is faster, as it does not copy the model each step.
+
+    Args:
+        pipeline: the pipeline to replicate.
+        device_ids: the GPUs; by default all that are visible.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, device_ids: Sequence[int | str | torch.device] | None = None
+    ) -> None:
+        if not isinstance(pipeline, Pipeline):
+            raise InvalidTypeError(
+                f"DataParallelPipeline takes a Pipeline(model, evaluator), not {describe(pipeline)}."
+            )
+        nn.Module.__init__(self)
+        self.pipeline = pipeline
+        if device_ids is None or not torch.cuda.is_available():
+            device_ids = range(torch.cuda.device_count())
+        self._devices = [choose_device(device) for device in device_ids]
+        if self._devices:
+            pipeline.to(self._devices[0])
+
+    @property
+    def model(self) -> nn.Module:  # type: ignore[override]
+        return self.pipeline.model
+
+    @property
+    def evaluator(self) -> Any:  # type: ignore[override]
+        return self.pipeline.evaluator
+
+    def forward(self, batch: Any, **kwargs: Any) -> Result:
+        if not self._devices:
+            return self.pipeline(batch, **kwargs)
+        most = trees.count_examples(batch) // fewest_examples([self])
+        if min(len(self._devices), most) <= 1:
+            return self.pipeline(trees.move(batch, self._devices[0]), **kwargs)
+        shards, weights = cut(self.pipeline, batch, min(len(self._devices), most))
+        return gather(self._apply_to_shards(shards, kwargs), weights, self._devices[0])
+
+    def _apply_to_shards(self, shards: list[Any], kwargs: dict[str, Any]) -> list[Result]:
+        devices = self._devices[: len(shards)]
+        replicas = nn.parallel.replicate(self.pipeline, devices, not torch.is_grad_enabled())
+        inputs = [(trees.move(shard, to),) for shard, to in zip(shards, devices, strict=True)]
+        keywords = [trees.move(kwargs, to) for to in devices]
+        return nn.parallel.parallel_apply(replicas, inputs, keywords, devices)

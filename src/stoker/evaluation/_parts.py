@@ -1,0 +1,58 @@
+"""Cutting a batch into parts, and gathering their results into the whole batch's.
+
+Micro-batches and `DataParallelPipeline` both work this way.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker._basics import trees
+from stoker._basics.devices import to_floats
+from stoker._diagnostics.aggregator import Aggregator
+from stoker._diagnostics.diagnostic import INFO, Diagnostic, Leaf, Mean
+from stoker.evaluation._evaluator import Result
+from stoker.evaluation._pipeline import Pipeline
+
+
+def cut(pipeline: Pipeline, batch: Any, parts: int) -> tuple[list[Any], list[float]]:
+    """At most `parts` pieces of the batch, and their weights."""
+    pieces = list(pipeline._ask("split", batch, parts)) if parts > 1 else [batch]
+    return pieces, to_floats([pipeline.weight(piece) for piece in pieces])
+
+
+def gather(results: Sequence[Result], weights: Sequence[float], device: torch.device) -> Result:
+    """The result that the uncut batch would have given."""
+    if len(results) == 1:
+        return results[0]
+    total = sum(weights)
+    # A part of weight zero has a NaN loss, and 0 × NaN is NaN.
+    shares = [r[0].to(device) * (w / total) for r, w in zip(results, weights, strict=True) if w]
+    loss = torch.stack(shares).sum() if shares else results[0][0].to(device)
+    reports: dict[tuple[str, str], list[tuple[Leaf, float]]] = {}
+    for (_, diagnostic, _), weight in zip(results, weights, strict=True):
+        for group, name, leaf in diagnostic.to(device)._leaves():
+            reports.setdefault((group, name), []).append((leaf, weight))
+    groups: dict[str, dict[str, Leaf | None]] = {}
+    for (group, name), parts in reports.items():
+        groups.setdefault(group, {})[name] = _gather_leaf(group, parts, len(results))
+    output = trees.concatenate([trees.move(result[2], device) for result in results])
+    return loss, Diagnostic(groups), output
+
+
+def _gather_leaf(group: str, parts: list[tuple[Leaf, float]], all_parts: int) -> Leaf | None:
+    each_example = [leaf for leaf, _ in parts if isinstance(leaf, Tensor) and leaf.ndim]
+    if len(each_example) == len(parts) and len({leaf.shape[1:] for leaf in each_example}) == 1:
+        return torch.cat(each_example)
+    aggregator = Aggregator()
+    for leaf, weight in parts:
+        aggregator.update({"": {"": leaf}}, weight)
+    if not aggregator._sums:
+        return None
+    total, count = aggregator._sums["", ""]
+    scalars = all(isinstance(leaf, Tensor) and not leaf.ndim for leaf, _ in parts)
+    if scalars and (len(parts) == all_parts or group == INFO):
+        return total / count
+    return Mean(total / count, count)

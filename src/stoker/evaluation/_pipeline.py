@@ -1,0 +1,72 @@
+"""A model together with its evaluator."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoker._diagnostics.diagnostic import Weight, as_diagnostic
+from stoker._history.errors import InvalidTypeError, InvalidValueError
+from stoker.evaluation._evaluator import Evaluator, Result, describe
+
+
+class Pipeline(nn.Module):
+    """`pipeline(batch)` gives `(loss, diagnostics, output)`.
+
+    Example:
+        pipeline = Pipeline(model, Classification(categories=10))
+        loss, diagnostics, logits = pipeline((images, labels))
+    """
+
+    def __init__(self, model: nn.Module, evaluator: Callable[..., Any]) -> None:
+        super().__init__()
+        if not isinstance(model, nn.Module):
+            raise InvalidTypeError(
+                f"Pipeline(model, evaluator) takes an nn.Module first, not {describe(model)}."
+            )
+        if isinstance(evaluator, type):
+            raise InvalidTypeError(
+                f"The evaluator is the class {evaluator.__name__}. Call it to make an instance."
+            )
+        if not callable(evaluator) or isinstance(evaluator, nn.modules.loss._Loss):
+            raise InvalidTypeError(
+                f"{type(evaluator).__name__} is not an evaluator. Use one from stoker.evaluation, "
+                "or a function (model, batch) -> (loss, diagnostics, output)."
+            )
+        self.model = model
+        self.evaluator = evaluator
+
+    def forward(self, batch: Any, **kwargs: Any) -> Result:
+        return checked_result(self.evaluator(self.model, batch, **kwargs), "The evaluator")
+
+    def weight(self, batch: Any) -> Weight:
+        """What the loss on `batch` is the mean over."""
+        return self._ask("weight", batch)
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        """One of `Evaluator`'s methods, with the default for a plain callable."""
+        own = getattr(self.evaluator, method, None)
+        return own(*args) if callable(own) else getattr(Evaluator, method)(self.evaluator, *args)
+
+
+def checked_result(result: Any, source: str) -> Result:
+    if not isinstance(result, tuple | list) or len(result) != 3:
+        raise InvalidTypeError(
+            f"{source} must return (loss, diagnostics, output), but returned {describe(result)}. "
+            "With nothing else to report: `return loss, {}, None`."
+        )
+    loss, diagnostics, output = result
+    if not isinstance(loss, Tensor):
+        if not isinstance(loss, numbers.Real):
+            raise InvalidTypeError(f"{source} must return its loss first, not {describe(loss)}.")
+        loss = torch.tensor(float(loss), dtype=torch.float64)
+    if loss.ndim:
+        if loss.numel() != 1:
+            raise InvalidValueError(
+                f"{source} returned a loss of shape {tuple(loss.shape)}. The loss must be a "
+                "scalar, the batch's mean: return loss.mean()."
+            )
+        loss = loss.reshape(())
+    return loss, as_diagnostic(diagnostics), output

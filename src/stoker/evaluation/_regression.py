@@ -1,0 +1,77 @@
+"""Squared error, against a target or against the input itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stoker._diagnostics.diagnostic import Diagnostic, Mean
+from stoker._history.errors import InvalidValueError
+from stoker.evaluation._evaluator import (
+    Evaluator,
+    Result,
+    input_alone,
+    input_and_target,
+    tensor_output,
+)
+
+
+def _matched(target: Tensor, prediction: Tensor) -> Tensor:
+    """`target` in the prediction's shape. The two never broadcast: (B,1) and (B,) would give (B,B)."""
+    if target.shape != prediction.shape:
+        if target.squeeze().shape != prediction.squeeze().shape:
+            raise InvalidValueError(
+                f"The model's output has the shape {tuple(prediction.shape)}, but its target has "
+                f"{tuple(target.shape)}. Reshape the output to match."
+            )
+        target = target.reshape(prediction.shape)
+    if target.is_floating_point() and target.itemsize <= 4:
+        return target
+    return target.to(prediction.dtype if prediction.itemsize >= 4 else target.float().dtype)
+
+
+class Regression(Evaluator):
+    """Mean squared error for batches of `(input, target, ...)`.
+
+    Reports `loss/mse` and `metric/mae`.
+    """
+
+    def __call__(self, model: nn.Module, batch: Any, **kwargs: Any) -> Result:
+        inputs, targets = input_and_target(self, batch)
+        output = model(inputs, **kwargs)
+        prediction, count = tensor_output(self, output), len(targets)
+        targets = _matched(targets, prediction)
+        loss = functional.mse_loss(prediction, targets)
+        error = functional.l1_loss(prediction.detach(), targets)
+        report = {"loss": {"mse": Mean(loss, count)}, "metric": {"mae": Mean(error, count)}}
+        return loss, Diagnostic(report), output
+
+    def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
+        """The prediction, in the target's shape, and the target."""
+        return tensor_output(self, output).reshape(batch[1].shape), batch[1]
+
+
+class Reconstruction(Evaluator):
+    """Mean squared error between an autoencoder's output and its clean input.
+
+    Batches are `input` or `(input, ...)`. Reports `loss/mse`.
+
+    Args:
+        corrupt: makes the model's input from the clean one, in training and validation alike.
+    """
+
+    def __init__(self, corrupt: Callable[[Tensor], Tensor] | None = None) -> None:
+        self.corrupt = corrupt
+
+    def __call__(self, model: nn.Module, batch: Any, **kwargs: Any) -> Result:
+        clean = input_alone(self, batch)
+        # The clone keeps the target clean if `corrupt` works in place.
+        output = model(clean if self.corrupt is None else self.corrupt(clean.clone()), **kwargs)
+        prediction = tensor_output(self, output)
+        loss = functional.mse_loss(prediction, _matched(clean, prediction))
+        return loss, Diagnostic({"loss": {"mse": Mean(loss, len(clean))}}), output
+
+    def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
+        """The reconstruction and the clean input."""
+        return tensor_output(self, output), input_alone(self, batch)

@@ -1,0 +1,149 @@
+"""The evidence lower bound of a variational autoencoder."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, distributions, nn
+from torch.distributions import Distribution
+
+from stoker._diagnostics.diagnostic import Diagnostic
+from stoker._history.errors import InvalidTypeError, InvalidValueError, require_count
+from stoker.evaluation._evaluator import Evaluator, Result, describe, input_alone
+
+_LIKELIHOODS: dict[Any, Callable[[Any], Distribution]] = {
+    # Unvalidated, so that grey levels between 0 and 1 are allowed.
+    "bernoulli": lambda logits: distributions.Bernoulli(logits=logits, validate_args=False),
+    "normal": lambda mean: distributions.Normal(mean, 1.0, validate_args=False),
+}
+_LIKELIHOODS[distributions.Bernoulli] = _LIKELIHOODS["bernoulli"]
+_LIKELIHOODS[distributions.Normal] = _LIKELIHOODS["normal"]
+
+
+class VariationalInference(Evaluator):
+    """Trains a VAE on `nll + beta * kl`, in nats for each example.
+
+    Batches are `input` or `(input, ...)`. The model returns `(decoded, z, posterior)` or
+    `(decoded, z, posterior, prior)`, or a mapping with those names: `z` is `posterior.rsample()`,
+    `decoded` is the decoder's output for it, and the prior defaults to the standard normal.
+
+    Reports `loss/nll`, `loss/kl` and `loss/elbo`, the bound on log p(x) (higher is better), all
+    without `beta` and `free_bits`.
+
+    Args:
+        likelihood: `"bernoulli"` (`decoded` is logits), `"normal"` (`decoded` is the mean, the
+            variance 1), or a function from `decoded` to a torch distribution.
+        beta: the weight of the KL term. `Schedule` can anneal it.
+        free_bits: each latent dimension's KL counts as at least this many nats, in each example.
+        iw_samples: with k > 1, the loss and `loss/elbo` use the importance-weighted bound
+            log (1/k) Σ p(x, zᵢ) / q(zᵢ | x), from k passes through the model.
+    """
+
+    def __init__(
+        self,
+        likelihood: str | Callable[[Any], Distribution],
+        beta: float = 1.0,
+        free_bits: float = 0.0,
+        iw_samples: int = 1,
+    ) -> None:
+        if not (
+            likelihood in _LIKELIHOODS if isinstance(likelihood, str) else callable(likelihood)
+        ):
+            raise InvalidValueError(
+                "likelihood must be 'bernoulli', 'normal', or a function from the decoder's "
+                f"output to a torch distribution, not {likelihood!r}."
+            )
+        if not (beta >= 0 and free_bits >= 0):
+            raise InvalidValueError(
+                f"beta ({beta}) and free_bits ({free_bits}) cannot be negative."
+            )
+        self.iw_samples = require_count("iw_samples", iw_samples)
+        if free_bits and iw_samples > 1:
+            raise InvalidValueError(
+                "The importance-weighted bound has no KL term for free_bits to act on. "
+                "Use one or the other."
+            )
+        self.likelihood = likelihood
+        self.beta = beta
+        self.free_bits = free_bits
+
+    def __call__(self, model: nn.Module, batch: Any, **kwargs: Any) -> Result:
+        x = input_alone(self, batch)
+        outputs = [model(x, **kwargs) for _ in range(self.iw_samples)]
+        draws = [_unpack(output) for output in outputs]
+        nlls = torch.stack([self._nll(decoded, x) for decoded, *_ in draws])
+        nll, kl_by_dimension = nlls.mean(0), _kl(*draws[0][1:])
+        kl = _each_example(kl_by_dimension)
+        if self.iw_samples == 1:
+            charged = kl
+            if self.free_bits:
+                charged = _each_example(kl_by_dimension.clamp(min=self.free_bits))
+            loss, elbo = nll + self.beta * charged, -(nll + kl)
+        else:
+            ratios = torch.stack(
+                [
+                    _each_example(q.log_prob(z)) - _each_example(p.log_prob(z))
+                    for _, z, q, p in draws
+                ]
+            )
+            log_k = math.log(self.iw_samples)
+            loss = log_k - (-nlls - self.beta * ratios).logsumexp(0)
+            elbo = (-nlls - ratios).logsumexp(0) - log_k
+        return loss.mean(), Diagnostic({"loss": {"nll": nll, "kl": kl, "elbo": elbo}}), outputs[0]
+
+    def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
+        """The likelihood's mean and the input."""
+        return self._distribution(_unpack(output)[0]).mean, input_alone(self, batch)
+
+    def _distribution(self, decoded: Any) -> Distribution:
+        likelihood: Any = self.likelihood
+        return _LIKELIHOODS.get(likelihood, likelihood)(decoded)
+
+    def _nll(self, decoded: Any, x: Tensor) -> Tensor:
+        distribution = self._distribution(decoded)
+        shape = distribution.batch_shape + distribution.event_shape
+        if shape != x.shape:
+            raise InvalidValueError(
+                f"The likelihood is over the shape {tuple(shape)}, but the input has "
+                f"{tuple(x.shape)}. Reshape the decoder's output to match."
+            )
+        return -_each_example(distribution.log_prob(x))
+
+
+def _unpack(output: Any) -> tuple[Any, Tensor, Distribution, Distribution]:
+    parts = output
+    if isinstance(output, Mapping):
+        parts = [output.get(name) for name in ("decoded", "z", "posterior", "prior")]
+    if isinstance(parts, tuple | list) and len(parts) in (3, 4):
+        decoded, z, posterior, prior = (*parts, None)[:4]
+        if isinstance(z, Tensor) and isinstance(posterior, Distribution):
+            if prior is None:
+                prior = distributions.Normal(torch.zeros_like(z), 1.0, validate_args=False)
+                if isinstance(posterior, distributions.MultivariateNormal):
+                    prior = distributions.Independent(prior, 1)
+            return decoded, z, _by_dimension(posterior, prior), _by_dimension(prior, posterior)
+    raise InvalidTypeError(
+        "VariationalInference needs the model to return (decoded, z, posterior), where posterior "
+        f"is a torch distribution and z its rsample(), not {describe(output)} of other things."
+    )
+
+
+def _by_dimension(distribution: Distribution, other: Distribution) -> Distribution:
+    """Without `Independent`, where both can do without, so that free bits see each dimension."""
+    separable = isinstance(other, distributions.Independent) or not other.event_shape
+    if isinstance(distribution, distributions.Independent) and separable:
+        return distribution.base_dist
+    return distribution
+
+
+def _kl(z: Tensor, posterior: Distribution, prior: Distribution) -> Tensor:
+    try:
+        return distributions.kl_divergence(posterior, prior)
+    except NotImplementedError:  # no closed form: estimate it from the sample
+        q, p = posterior.log_prob(z), prior.log_prob(z)
+        return q - p if q.shape == p.shape else _each_example(q) - _each_example(p)
+
+
+def _each_example(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).sum(1)
