@@ -16,7 +16,7 @@ from stoker._history.schema import is_busy
 
 # What HDF5 or PyTables would split, hide or refuse, and whatever already looks escaped.
 _RESERVED = re.compile(
-    r"[/\x00-\x1f\ud800-\udfff]|%(?=[0-9A-F]{2})|^\.(?=\.?\Z)|^_(?=[cfgvip]_|_members__\Z)"
+    r"[/\x00-\x1f\ud800-\udfff]|%(?=[0-9A-F]{2})|\.\Z|^_(?=[cfgvip]_|_members__\Z)"
 )
 
 

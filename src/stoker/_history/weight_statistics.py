@@ -50,11 +50,10 @@ def statistics(tensor: "Tensor") -> dict[str, float]:
 
 def _copy_to_host(tensor: "Tensor") -> "NDArray[Any]":
     """A flat copy that may be reordered. Working on the host takes no memory from training."""
-    source = tensor.detach()
-    values = source.cpu().to_dense()
+    values = tensor.detach().cpu().to_dense()
     if values.is_complex():
         values = values.abs()
     exact_in_float32 = values.is_floating_point() and values.element_size() <= 4
-    values = values.float() if exact_in_float32 else values.double()
-    flat = values.reshape(-1).numpy()
-    return flat.copy() if values is source else flat
+    empty = values.new_empty(0)
+    dtype = (empty.float() if exact_in_float32 else empty.double()).dtype
+    return values.to(dtype, copy=True).numpy().ravel("K")
