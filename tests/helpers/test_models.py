@@ -42,7 +42,7 @@ def test_a_small_share_is_not_shown_as_nothing():
 
 def test_names_cannot_steer_a_terminal():
     table = model_str(nn.ParameterDict({"a\x1b[2J": nn.Parameter(torch.tensor(1.0))}))
-    assert "a\\x1b[2J  scalar" in table
+    assert table.splitlines()[2].split() == ["a\\x1b[2J", "scalar", "1"]
 
 
 def test_create_model_builds_and_logs(caplog):

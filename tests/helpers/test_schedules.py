@@ -28,7 +28,7 @@ def test_known_values_and_clipping(ramp, start, middle, end):
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.integers(0, 50), st.integers(1, 50))
 def test_cosine_is_torchs_annealing(step, length):
-    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length)
     for _ in range(min(step, length)):
         optimizer.step()

@@ -86,6 +86,12 @@ def test_every_parameter_lands_in_one_layer(model):
     assert [len(records[name].report.splitlines()) for name in ("z", "plain")] == [3, 2]
 
 
+def test_a_compiled_model_has_plain_layer_names():
+    model = nn.Sequential(nn.Linear(2, 2))
+    compiled = torch.compile(model, backend="eager")
+    assert WeightRecord.from_model(compiled, 0) == WeightRecord.from_model(model, 0)
+
+
 def test_from_log_equals_from_model(model, make_log, tmp_path):
     del model["lazy"]
     row = {

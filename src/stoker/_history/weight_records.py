@@ -47,7 +47,7 @@ class WeightRecord(Record):
             raise InvalidTypeError(f"from_model needs an nn.Module, not a {type(model).__name__}.")
         epoch = require_count("epoch", epoch, least=0)
         measured = {
-            name: statistics(parameter)
+            name.replace("_orig_mod.", ""): statistics(parameter)  # torch.compile's wrapper
             for name, parameter in model.named_parameters()
             if not hasattr(parameter, "materialize")  # the mark of a lazy parameter
         }
