@@ -1,0 +1,19 @@
+"""The `stoker` command. It reads run folders, and never imports torch."""
+
+import io
+import sys
+
+from stoker._cli.commands import app
+from stoker._history.errors import StokerError
+from stoker._history.text import printable
+
+
+def main() -> None:
+    """Exit with 0 when done, 1 for a problem that the message names, 2 for wrong arguments."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # names need not fit the terminal's encoding
+    try:
+        app(prog_name="stoker")
+    except (StokerError, OSError) as error:
+        print(f"stoker: {printable(error)}", file=sys.stderr)
+        sys.exit(1)

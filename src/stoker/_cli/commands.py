@@ -1,0 +1,196 @@
+"""The commands and their arguments."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import stoker
+from stoker._cli.listing import print_comparison, print_listing
+from stoker._cli.one_run import print_run
+from stoker._cli.terminal import say
+from stoker._history.catalog import HOW_TO_MAKE_A_RUN, find_runs, name_runs, reading
+from stoker._history.errors import MissingRunError, import_extra, suggest
+from stoker._history.stored import open_run
+from stoker._history.summary import (
+    details,
+    differing_settings,
+    epoch_table,
+    summarize,
+    summarize_folder,
+    to_json,
+)
+
+app = typer.Typer(
+    help="See and compare the runs that Stoker has recorded.",
+    epilog="A RUN is a folder that was given to fit() as run_dir, or its name under ./runs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_USUAL_FOLDER = "runs"
+
+
+class Format(StrEnum):
+    csv = "csv"
+    parquet = "parquet"
+    hdf5 = "hdf5"
+
+
+_FORMAT_OF_SUFFIX = {".csv": "csv", ".parquet": "parquet", ".h5": "hdf5", ".hdf5": "hdf5"}
+
+Folder = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="DIR",
+        help="Where to look, at any depth. By default ./runs if there is one, otherwise here.",
+        show_default=False,
+    ),
+]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for other programs.")]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stoker {stoker.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def ls(folder: Folder = None, as_json: AsJson = False) -> None:
+    """List runs: state, progress, last and best scores, and findings."""
+    root = _root(folder)
+    summaries = [summarize_folder(name, path) for name, path in find_runs(root).items()]
+    if as_json:
+        print(to_json(summaries, indent=2))
+    elif summaries:
+        print_listing(summaries)
+    else:
+        say(f"No runs in {root}. To record one, give fit() a run_dir:")
+        say(f"    {HOW_TO_MAKE_A_RUN}")
+
+
+@app.command()
+def show(run: Run, as_json: AsJson = False) -> None:
+    """Show one run: findings, config, epochs, a plot, the time split and checkpoints."""
+    folder = _one_run(run)
+    with reading(folder) as history:
+        data = {"name": folder.name, "path": str(folder), **summarize(history), **details(history)}
+        data["epochs"] = epoch_table(history, list(data["scores"]))
+        if not as_json:
+            print_run(data, history)
+    if as_json:
+        print(to_json(data, indent=2))
+
+
+@app.command()
+def compare(runs: Runs, as_json: AsJson = False) -> None:
+    """Show the settings that differ between runs, beside their scores."""
+    summaries = [summarize_folder(name, path) for name, path in _many_runs(runs).items()]
+    differing = differing_settings(summaries)
+    if as_json:
+        print(to_json({"differing": differing, "runs": summaries}, indent=2))
+    else:
+        print_comparison(summaries, differing)
+
+
+@app.command()
+def export(
+    run: Run,
+    output: Output,
+    format: Annotated[
+        Format | None, typer.Option(help="By default, what FILE's extension says.")
+    ] = None,
+) -> None:
+    """Write a run's whole history as a table: a row for each step, a column for each key."""
+    from stoker._history.export import export_run
+
+    chosen = format.value if format else _FORMAT_OF_SUFFIX.get(output.suffix.lower())
+    if chosen is None:
+        raise typer.BadParameter(
+            f"FILE does not end in {', '.join(_FORMAT_OF_SUFFIX)}, so name its format.",
+            param_hint="--format",
+        )
+    export_run(open_run(_one_run(run)), output, chosen)
+    say(f"Wrote {output}")
+
+
+@app.command()
+def report(runs: Runs, output: Output = Path("report.html")) -> None:
+    """Write the viewer's page for some runs as one file that opens offline."""
+    from stoker._viewer.report import write_report
+
+    write_report(_many_runs(runs), output)
+    say(f"Wrote {output}")
+
+
+@app.command()
+def view(
+    folder: Folder = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port; 0 takes a free one.")
+    ] = 7865,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. There is no password.")
+    ] = "127.0.0.1",
+) -> None:
+    """Serve a live page of curves, findings and layers, until Ctrl-C."""
+    for package in ("plotly", "starlette", "uvicorn"):
+        import_extra(package, "view", "stoker view")
+    from stoker._viewer.server import serve
+
+    serve(_root(folder), host, port)
+
+
+def _absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _root(folder: str | None) -> Path:
+    return _absolute(folder or (_USUAL_FOLDER if os.path.isdir(_USUAL_FOLDER) else "."))
+
+
+def _runs_at(argument: str) -> list[Path]:
+    """The runs that one argument names: at least one."""
+    path, short = _absolute(argument), _absolute(Path(_USUAL_FOLDER, argument))
+    if not os.path.exists(path) and os.path.exists(short):
+        path = short
+    if not os.path.exists(path):
+        parent = os.path.dirname(argument) or _USUAL_FOLDER
+        near = find_runs(_absolute(parent)) if os.path.isdir(parent) else {}
+        prefix = argument.removesuffix(os.path.basename(argument))
+        hint = suggest(argument, [prefix + name for name in near]) if near else ""
+        raise MissingRunError(f"There is no run {argument!r}. {hint or '`stoker ls` lists runs.'}")
+    if found := list(find_runs(path).values()):
+        return found
+    raise MissingRunError(f"{path} holds no run. To record one: {HOW_TO_MAKE_A_RUN}")
+
+
+def _one_run(argument: str) -> Path:
+    first, *others = _runs_at(argument)
+    if others:
+        raise MissingRunError(
+            f"{argument} is a folder of {len(others) + 1} runs. Name one of them, such as {first}."
+        )
+    return first
+
+
+def _many_runs(arguments: list[str]) -> dict[str, Path]:
+    return name_runs(path for argument in arguments for path in _runs_at(argument))

@@ -1,0 +1,120 @@
+"""Tables of several runs, for `stoker ls` and `stoker compare`."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from stoker._cli.terminal import (
+    SEVERITY_STYLES,
+    Column,
+    make_console,
+    print_table,
+    score_heading,
+    state_text,
+    table_width,
+    text,
+)
+from stoker._history.summary import Summary, all_scores, score_text, setting_text
+from stoker._history.text import format_duration, printable
+
+_SCORES_LISTED = 2
+
+
+def print_listing(runs: Sequence[Summary]) -> None:
+    console = make_console()
+    lead = [
+        Column("run", [text(run["name"], "bold") for run in runs]),
+        Column("state", [state_text(run) for run in runs]),
+        Column("done", [text(_percentage(run["progress"])) for run in runs], right=True),
+    ]
+    counts = [
+        Column("epoch", [text(score_text(run["epoch"])) for run in runs], right=True),
+        Column("step", [text(score_text(run["step"])) for run in runs], right=True),
+        Column("time", [text(_duration(run["seconds"])) for run in runs], right=True),
+    ]
+    scores = [_score_columns(runs, key) for key in _leading_scores(runs)]
+    findings = [Column("findings", [_findings(run) for run in runs])]
+
+    def columns() -> list[Column]:
+        return [*lead, *counts, *(column for pair in scores for column in pair), *findings]
+
+    # A narrow terminal loses the least telling columns first.
+    for spare, least in ((counts, 2), (counts, 1), (scores, 1), (counts, 0)):
+        if console.is_terminal and table_width(columns()) > console.width:
+            del spare[least:]
+    print_table(console, columns())
+    _print_damage(console, runs)
+
+
+def print_comparison(runs: Sequence[Summary], differing: Sequence[str]) -> None:
+    console = make_console()
+    columns = [Column("run", [text(run["name"], "bold") for run in runs])]
+    for name in differing:
+        values = [setting_text(r["settings"][name]) if name in r["settings"] else "-" for r in runs]
+        heading = "\n".join(part for part in printable(name).rpartition(".")[::2] if part)
+        columns.append(Column(heading, [text(value, "cyan", limit=40) for value in values]))
+    keys = all_scores(runs)
+    for key in sorted(keys, key=lambda key: key.startswith("train/")):
+        last, *best = _score_columns(runs, key)
+        columns += [last] if key.startswith("train/") and _has_validation(keys) else [last, *best]
+    columns.append(Column("step", [text(score_text(run["step"])) for run in runs], right=True))
+    columns.append(Column("state", [state_text(run) for run in runs]))
+    print_table(console, columns)
+    if not differing and len(runs) > 1:
+        console.print(Text("\nNo recorded setting differs. fit(config=...) records more.", "dim"))
+    _print_damage(console, runs)
+
+
+def _has_validation(keys: Sequence[str]) -> bool:
+    return any(not key.startswith("train/") for key in keys)
+
+
+def _leading_scores(runs: Sequence[Summary]) -> list[str]:
+    """The scores that most runs have; those of a validation set come before training's."""
+    shared = Counter(key for run in runs for key in run["scores"])
+    keys = sorted(all_scores(runs), key=lambda key: (-shared[key], key.startswith("train/")))
+    held_out = [key for key in keys if not key.startswith("train/")]
+    # Training's loss is added if some run would show nothing otherwise.
+    chosen = held_out[:_SCORES_LISTED] or keys[:_SCORES_LISTED]
+    blank = [run for run in runs if not set(chosen) & set(run["scores"])]
+    return chosen + ["train/loss"] * any("train/loss" in run["scores"] for run in blank)
+
+
+def _score_columns(runs: Sequence[Summary], key: str) -> list[Column]:
+    """The last value and, if it is known which way is better, the best; the winner stands out."""
+    scores = [run["scores"].get(key, {}) for run in runs]
+    last = Column(score_heading(key), [text(score_text(s.get("last"))) for s in scores], right=True)
+    ranked = [score for score in scores if score.get("best") is not None]
+    if not ranked:
+        return [last]
+    top = (max if ranked[0]["mode"] == "max" else min)(score["best"] for score in ranked)
+    cells = [
+        text(score_text(best), "bold green" if best == top and len(ranked) > 1 else "")
+        for best in (score.get("best") for score in scores)
+    ]
+    return [last, Column("best", cells, right=True)]
+
+
+def _findings(run: Summary) -> Text:
+    counts = [(severity, n) for severity, n in run["finding_counts"].items() if n]
+    return Text(", ").join(
+        Text(f"{n} {severity}{'s' * (n > 1)}", SEVERITY_STYLES[severity]) for severity, n in counts
+    )
+
+
+def _percentage(share: float | None) -> str:
+    return "" if share is None else f"{math.floor(share * 100 + 1e-9)}%"
+
+
+def _duration(seconds: float | None) -> str:
+    return "" if seconds is None else format_duration(seconds)
+
+
+def _print_damage(console: Console, runs: Sequence[Summary]) -> None:
+    for run in runs:
+        if run["state"] == "damaged":
+            line = Text("\n") + text(f"{run['name']}: ", "red") + text(run["error"])
+            console.print(line, soft_wrap=True)

@@ -1,0 +1,162 @@
+"""The sections of `stoker show`."""
+
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from stoker._cli.plot import Mark, Trace, plot
+from stoker._cli.terminal import (
+    SEVERITY_STYLES,
+    Column,
+    glyph,
+    make_console,
+    print_table,
+    score_heading,
+    state_text,
+    text,
+)
+from stoker._history.reading import History
+from stoker._history.roles import charts
+from stoker._history.summary import Summary, number_keys, resumes, score_text, setting_text
+from stoker._history.text import format_duration, printable
+from stoker._history.thinning import thin
+from stoker._history.values import flatten
+
+_EPOCHS_SHOWN = 20
+_TRACE_LOOKS = {"batch": ("bright_black", "."), "train": ("blue", "t"), "valid": ("magenta", "v")}
+_TIME_PARTS = {"training": "training", "read_data": "reading data", "initialization": "starting"}
+
+
+def print_run(run: Summary, history: History) -> None:
+    console = make_console()
+    with console:  # buffered, so that damage found on the way leaves no half of a page
+        _print_heading(console, run)
+        _print_findings(console, run["findings"])
+        _print_config(console, run)
+        _print_epochs(console, run)
+        _print_plot(console, run, history)
+        _print_time(console, run["time"])
+        _print_checkpoints(console, run["checkpoints"])
+
+
+def _section(console: Console, title: str) -> None:
+    console.print(Text("\n") + text(title, "bold underline"))
+
+
+def _print_heading(console: Console, run: Summary) -> None:
+    facts = [f"epoch {run['epoch']:,}", f"step {run['step']:,}"]
+    if run["progress"] is not None and run["progress"] < 1:
+        facts.append(f"{int(run['progress'] * 100)}% done")
+    if run["seconds"] is not None:
+        facts.append(format_duration(run["seconds"]))
+    if steps := resumes(run["starts"], run["step"]):
+        facts.append(f"resumed {'once' if len(steps) == 1 else f'{len(steps)} times'}")
+    parts = [text(run["name"], "bold"), state_text(run), text(", ".join(facts))]
+    console.print(Text("  ").join(parts))
+    if run["state"] == "dead":
+        console.print("Its process ended without notice. Run the same command again to go on.")
+    if run["stop_reason"]:
+        console.print(text(f"Stopped: {run['stop_reason']}"))
+    if run["error"]:
+        console.print(Text(printable(run["error"], lines=True), "red"))
+
+
+def _print_findings(console: Console, findings: Iterable[Summary]) -> None:
+    _section(console, "Findings")
+    for found in findings:
+        style = SEVERITY_STYLES[found["severity"]]
+        place = f" in {found['where']}" if found["where"] else ""
+        when = f"at step {found['step']:,}" if found["step"] else "before training"
+        title = text(f"{found['severity']}: {found['code']}", f"bold {style}")
+        console.print(Text().append_text(title).append_text(text(f"{place}, {when}")))
+        body = Text(printable(found["message"], lines=True)).append("\nFix: ", "bold")
+        body.append(printable(found["fix"], lines=True))
+        console.print(Padding(body, (0, 0, 0, 2), expand=False))
+    if not findings:
+        console.print(Text("None recorded.", "dim"))
+
+
+def _print_config(console: Console, run: Summary) -> None:
+    if config := flatten(run["config"]):
+        _section(console, "Config")
+        values = [text(setting_text(value), "cyan", limit=200) for value in config.values()]
+        print_table(console, [Column("", [text(name) for name in config]), Column("", values)])
+
+
+def _print_epochs(console: Console, run: Summary) -> None:
+    rows, scores = run["epochs"], run["scores"]
+    if not rows:
+        return
+    _section(console, "Epochs")
+    best_steps = {score["best_step"] for score in scores.values()}
+    shown = [
+        row
+        for place, row in enumerate(rows)
+        if place < 5 or place >= len(rows) - (_EPOCHS_SHOWN - 5) or row["step"] in best_steps
+    ]
+    columns = [
+        Column(name, [text(score_text(row[name])) for row in shown], right=True)
+        for name in ("epoch", "step")
+    ]
+    for key, score in scores.items():
+        cells = [
+            text(score_text(row["scores"].get(key)), limit=24) + Text(" ")
+            if row["step"] != score["best_step"]
+            else text(f"{score_text(score['best'])}*", "bold green")
+            for row in shown
+        ]
+        columns.append(Column(score_heading(key).replace("\n", " \n") + " ", cells, right=True))
+    times = ["" if row["seconds"] is None else format_duration(row["seconds"]) for row in shown]
+    columns.append(Column("time", [text(time) for time in times], right=True))
+    print_table(console, columns, repeat=2)
+    left_out = f"; {len(rows) - len(shown):,} rows left out, which --json has"
+    console.print(Text("* best" + left_out * (len(shown) < len(rows)), "dim"))
+
+
+def _print_plot(console: Console, run: Summary, history: History) -> None:
+    if not (lines := charts(number_keys(history)).get("loss")):
+        return
+    _section(console, "Loss")
+    width = min(console.width, 100)
+    traces = [
+        Trace(source or key, *_TRACE_LOOKS.get(source, ("cyan", "o")), points)
+        for key, source in lines
+        if (points := thin(history, key, 4 * width).points)
+    ]
+    marks = [Mark(step, "r", "cyan", "resumed") for step in resumes(run["starts"], run["step"])]
+    if (best := run["checkpoints"]["best"]) is not None:
+        marks.append(Mark(best, "*", "green", "best"))
+    for found in reversed(run["findings"]):
+        marks.append(Mark(found["step"], "!", SEVERITY_STYLES[found["severity"]], "finding"))
+    console.print(Text("\n").join(plot(traces, marks, width)), soft_wrap=True)
+
+
+def _print_time(console: Console, time: Summary) -> None:
+    parts = [(label, time[part]) for part, label in _TIME_PARTS.items()]
+    parts += time["extensions"].items()
+    total = sum(seconds for _, seconds in parts)
+    if total <= 0:
+        return
+    _section(console, "Time")
+    small = [seconds for _, seconds in parts[2:] if seconds < total / 100]
+    parts = parts[:2] + [part for part in parts[2:] if part[1] >= total / 100]
+    parts = sorted(parts, key=lambda part: -part[1]) + [("the rest", sum(small))] * (sum(small) > 0)
+    bars = [Text(glyph("━", "#") * round(30 * seconds / total), "blue") for _, seconds in parts]
+    columns = [
+        Column("", [text(label) for label, _ in parts]),
+        Column("", [text(format_duration(seconds)) for _, seconds in parts], right=True),
+        Column("", [text(f"{seconds / total:.0%}") for _, seconds in parts], right=True),
+        Column("", bars),
+    ]
+    print_table(console, columns)
+
+
+def _print_checkpoints(console: Console, checkpoints: Summary) -> None:
+    _section(console, "Checkpoints")
+    for step in checkpoints["steps"]:
+        best = f"  best {checkpoints['best_key']}" * (step == checkpoints["best"])
+        console.print(Text(f"step {step:,}") + text(best, "green"))
+    if not checkpoints["steps"]:
+        console.print(Text("None.", "dim"))

@@ -1,0 +1,57 @@
+// The view, and its copy in the address.
+"use strict";
+
+const DEFAULT_VIEW = {
+  run: null, // names; "" keeps a free place, so that the others keep their colours
+  x: "step",
+  log: false,
+  smooth: 0.3,
+  zoom: [], // [from, to] in the units of x
+  y: [], // "from:to:title" for each chart that is zoomed upright
+  hide: [], // sources: batch, train, valid, ...
+  more: false,
+  filter: "",
+  sort: "",
+  down: false,
+  layers: "",
+  map: [], // the statistics chosen, such as "weights/std"
+  theme: "",
+};
+
+const view = {};
+
+function readAddress() {
+  const given = new URLSearchParams(location.hash.slice(1));
+  for (const [name, usual] of Object.entries(DEFAULT_VIEW)) {
+    if (!given.has(name)) view[name] = usual;
+    else if (typeof usual === "object") view[name] = given.getAll(name);
+    else if (typeof usual === "boolean") view[name] = given.get(name) === "true";
+    else view[name] = given.get(name);
+  }
+  // Anyone can edit an address.
+  view.smooth = Math.min(1, Math.max(0, Number(view.smooth) || 0));
+  view.zoom = view.zoom.map(Number).filter(Number.isFinite);
+  if (view.zoom.length !== 2 || view.zoom[0] >= view.zoom[1]) view.zoom = [];
+  if (!["step", "epoch", "time"].includes(view.x)) view.x = "step";
+}
+
+function writeAddress() {
+  const kept = new URLSearchParams();
+  for (const [name, usual] of Object.entries(DEFAULT_VIEW)) {
+    if (view[name] !== usual) for (const value of [view[name]].flat()) kept.append(name, value);
+  }
+  try {
+    history.replaceState(null, "", `#${kept}`);
+  } catch {
+    // A report inside a sandboxed frame has no address of its own.
+  }
+}
+
+function changeView(changes) {
+  Object.assign(view, changes);
+  writeAddress();
+  render();
+}
+
+const toggled = (list, item) =>
+  list.includes(item) ? list.filter((other) => other !== item) : [...list, item];

@@ -1,0 +1,58 @@
+"""The page as one file, with its scripts, styles and data inside."""
+
+import base64
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stoker._history.catalog import reading
+from stoker._history.errors import RunFolderError
+from stoker._history.replacing import file_path, replacing
+from stoker._history.summary import to_json
+from stoker._viewer.answers import RunTable, curve_answer, layers_answer, run_answer
+from stoker._viewer.assets import PAGE, assets
+
+
+def write_report(runs: Mapping[str, Path], path: Path) -> None:
+    file, files = file_path(path), assets()
+    saved = {
+        "runs": RunTable(path.stem).answer(runs),
+        "answers": [[name, _all_answers(folder)] for name, folder in runs.items()],
+    }
+    # With no "<" in it, nothing in the data can end the element that holds it.
+    data = to_json(saved).replace("<", "\\u003c")
+
+    def inline(tag: re.Match[str]) -> str:
+        if tag["data"]:
+            return f'<script type="application/json" id="saved">{data}</script>'
+        if tag["icon"]:
+            icon = base64.b64encode(files[tag["icon"]].read_bytes()).decode()
+            return f'"data:image/svg+xml;base64,{icon}"'
+        element = "script" if tag["script"] else "style"
+        source = files[tag["script"] or tag["style"]].read_text(encoding="utf-8")
+        return f"<{element}>{source}</{element}>"
+
+    references = (
+        r'<script src="assets/(?P<script>[\w.]+)"></script>'
+        r'|<link rel="stylesheet" href="assets/(?P<style>[\w.]+)">'
+        r'|"assets/(?P<icon>\w+\.svg)"'
+        r"|(?P<data><!-- saved data -->)"
+    )
+    page = re.sub(references, inline, PAGE.read_text(encoding="utf-8"))
+    with replacing(file) as scratch:
+        scratch.write_text(page, encoding="utf-8")
+
+
+def _all_answers(folder: Path) -> dict[str, Any]:
+    try:
+        with reading(folder) as history:
+            run = run_answer(history)
+            keys = [line["key"] for chart in run["charts"] for line in chart["lines"]]
+            return {
+                "run": run,
+                "curve": [[key, curve_answer(history, key)] for key in keys],
+                "layers": [[key, layers_answer(history, key)] for key in run["maps"]],
+            }
+    except RunFolderError as error:
+        return {"error": str(error)}
