@@ -17,7 +17,7 @@ def test_records_and_exports_of_a_real_run(tmp_path):
     algorithm = GradientDescent(Pipeline(model, Classification(3)), optimizer, device="cpu")
     train, valid = [(x[:8], y[:8]), (x[8:16], y[8:16])], [(x[16:], y[16:])]
     folder = tmp_path / "toy" / "first"
-    log = fit(algorithm, train, valid, epochs=3, run_dir=folder, progress=False, doctor=False)
+    log = fit(algorithm, train, valid, epochs=3, run_dir=folder, progress=False)
 
     run = open_run(folder)
     records = ClassificationRecord.from_log(run)
