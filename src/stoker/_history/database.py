@@ -90,7 +90,9 @@ class Database:
         exists = has_schema(connection, file)
         if not exists and (file.parent / CHECKPOINTS_FOLDER).exists():
             raise explain(sqlite3.DatabaseError("it is empty, but there are checkpoints"), file)
-        if exists and (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()) != ("ok",):
+        if exists and (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()) != (
+            "ok",
+        ):
             raise explain(sqlite3.DatabaseError(verdict[0]), file)
         # WAL lets readers and the writer ignore each other, but needs memory shared between them.
         mode = "WAL" if is_on_local_disk(file.parent) else "DELETE"
@@ -129,7 +131,9 @@ class Database:
                 flat += (ids[key], step, value)
         for start in range(0, len(flat), 3 * _POINTS_PER_STATEMENT):
             piece = flat[start : start + 3 * _POINTS_PER_STATEMENT]
-            self.write(f"REPLACE INTO points VALUES {','.join(['(?,?,?)'] * (len(piece) // 3))}", piece)
+            self.write(
+                f"REPLACE INTO points VALUES {','.join(['(?,?,?)'] * (len(piece) // 3))}", piece
+            )
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         with self._lock, self._explained():
@@ -156,7 +160,9 @@ class Database:
         """The database as bytes, for `Database(image=...)`."""
         with self._lock, self._explained():
             self._apply_queue()
-            return image_of(self._connection)
+            image = bytearray(self._connection.serialize())
+        image[18:20] = b"\x01\x01"  # the header's journal mode: a database in memory has no WAL
+        return bytes(image)
 
     def close(self) -> None:
         self._closing.set()
@@ -183,9 +189,3 @@ class Database:
             if not is_busy(error):
                 self._failure = failure  # the transaction is lost, so later ones would leave a gap
             raise failure from error
-
-
-def image_of(connection: sqlite3.Connection) -> bytes:
-    image = bytearray(connection.serialize())
-    image[18:20] = b"\x01\x01"  # the header's journal mode: a database in memory cannot be WAL
-    return bytes(image)

@@ -9,7 +9,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from stoker._history.database import Database, image_of
+from stoker._history.database import Database
 from stoker._history.errors import InvalidTypeError, RunFolderError, warn
 from stoker._history.findings import Finding
 from stoker._history.reading import History
@@ -136,18 +136,17 @@ class Log(History):
         """Take the folder for writing. What it holds is not changed yet."""
         self._database = Database(self.run_dir)
 
-    def _keep_committing(self) -> None:
+    def _keep_committing(self, *, stale_rows: bool = True) -> None:
         def write_if_stale() -> None:  # a long step or validation must not hold back earlier rows
-            if time.monotonic() - self._written_at > _STALE_SECONDS:
+            if stale_rows and time.monotonic() - self._written_at > _STALE_SECONDS:
                 self._write_open_rows()
 
         self._writer().keep_committing(write_if_stale)
 
-    def _copy_folder(self) -> None:
-        """Go on from a copy in memory of the history that another process writes."""
-        assert self.run_dir is not None
-        with StoredRun(self.run_dir)._connect() as connection:
-            self._database = Database(image=image_of(connection))
+    def _stored_entry(self, name: str) -> Any:
+        """An entry as the folder has it, before this log has written its own."""
+        rows = self._writer().query("SELECT json FROM run WHERE name = ?", (name,))
+        return json.loads(rows[0][0]) if rows else None
 
     def _close_folder(self) -> None:
         if self._database is not None and self._database.file:

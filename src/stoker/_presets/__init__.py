@@ -1,0 +1,1 @@
+"""Ready-made compositions of the layers below."""

@@ -1,0 +1,90 @@
+"""`evaluate` and `predict`: one pass over data, without learning."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from stoker._basics import processes, randomness, trees
+from stoker._basics.devices import CPU, device_of
+from stoker._basics.modules import evaluating
+from stoker._history.errors import InvalidTypeError, require_choice
+from stoker._training.algorithm import Algorithm
+from stoker._training.data.sharing import SHARD_CHOICES, Splitter
+from stoker._training.data.stream import DataStream, require_batches
+from stoker._training.runner import Runner
+from stoker._training.scoring import checked_metrics, score, scoring_stream
+from stoker.evaluation import Pipeline
+from stoker.evaluation._language import call_with_mapping
+
+
+def evaluate(
+    pipeline: Pipeline | Algorithm,
+    data: Iterable[Any],
+    *,
+    metrics: Any = None,
+    shard: str | bool = "auto",
+) -> dict[str, float]:
+    """The means over `data`, in eval mode: `"loss"`, `"metric/accuracy"` and so on.
+
+    Under `torchrun`, every process must call it; they share the work and get the same result.
+
+    Args:
+        pipeline: it runs where its model is. An algorithm will do too, with its precision.
+        metrics: torchmetrics by name; they appear as `metric/<name>`.
+        shard: `False` if each process has data of its own.
+    """
+    if not isinstance(pipeline, Pipeline | Algorithm):
+        raise InvalidTypeError(
+            f"evaluate takes a Pipeline(model, evaluator), not a {type(pipeline).__name__}. "
+            "For a model's outputs alone, use predict."
+        )
+    if isinstance(pipeline, Algorithm):
+        with _reading(data, shard, pipeline._split) as stream:
+            return score(pipeline, stream, checked_metrics(metrics))
+    with _reading(data, shard, lambda *args: pipeline._ask("split", *args)) as stream:
+        return score(Runner(pipeline, device_of(pipeline)), stream, checked_metrics(metrics))
+
+
+def predict(model: nn.Module, data: Iterable[Any], *, shard: str | bool = "auto") -> Any:
+    """The model's outputs in eval mode, joined in the data's order, on the CPU.
+
+    The model gets a tuple's first item, a mapping's items except `labels` by name, or else the
+    whole batch. A `Pipeline` gets the whole batch, and gives its evaluator's output. Outputs whose
+    shapes differ come as a list, one for each example. Under `torchrun`, as for `evaluate`.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidTypeError(f"predict takes an nn.Module, not a {type(model).__name__}.")
+    device = device_of(model)
+    batches = [data] if isinstance(data, Tensor) else data
+    with _reading(batches, shard, trees.split) as stream, evaluating([model]):
+        own = [
+            [] if batch is None else [trees.move(_call(model, trees.move(batch, device)), CPU)]
+            for batch in stream.one_pass()
+        ]
+        everyone = processes.gather(own)
+        # Slices of one batch belong together; data that was already cut goes process by process.
+        groups = zip(*everyone, strict=True) if stream.is_shared else everyone
+    return trees.concatenate([output for group in groups for part in group for output in part])
+
+
+def _call(model: nn.Module, batch: Any) -> Any:
+    if isinstance(model, Pipeline):
+        return model(batch)[2]
+    if isinstance(batch, Mapping):
+        return call_with_mapping(model, batch)
+    is_tuple = isinstance(batch, tuple | list) and not isinstance(
+        batch, nn.utils.rnn.PackedSequence
+    )
+    return model(batch[0] if is_tuple else batch)
+
+
+@contextlib.contextmanager
+def _reading(data: Any, shard: Any, split: Splitter) -> Iterator[DataStream]:
+    require_batches(data, "data")
+    require_choice("shard", shard, SHARD_CHOICES)
+    processes.join()
+    with contextlib.closing(scoring_stream(data, shard, split)) as stream:
+        with randomness.preserved(stream.source.generators):
+            yield stream

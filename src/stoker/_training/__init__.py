@@ -1,0 +1,1 @@
+"""Algorithms, the data stream, extension bases, checkpoints and the main loop."""

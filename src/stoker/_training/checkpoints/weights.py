@@ -1,0 +1,65 @@
+"""Loading a run's weights into a plain model."""
+
+import os
+from pathlib import Path
+
+from torch import nn
+
+from stoker._basics.modules import load_plain_state_dict
+from stoker._history.errors import InvalidTypeError, InvalidValueError, MissingRunError
+from stoker._history.folder import folder_path
+from stoker._training.checkpoints import files
+from stoker._training.checkpoints.codec import decode
+
+
+def load_weights(
+    model: nn.Module, run_dir: str | os.PathLike[str], which: str | int = "last"
+) -> None:
+    """Load a checkpoint's weights into `model`, strictly.
+
+    Args:
+        which: `"last"`, `"best"` (by the key that `Checkpoint` watched), or a step.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidTypeError(
+            f"load_weights(model, run_dir) takes an nn.Module first, not a {type(model).__name__}."
+        )
+    path = _choose(files.Checkpoints(folder_path(run_dir)), which)
+    contents = files.read(path)
+    try:
+        load_plain_state_dict(model, decode(contents.state["model"], contents.tensors))
+    except RuntimeError as error:
+        raise InvalidValueError(
+            f"The weights in {path} do not fit this model. Build it as it was trained. {error}"
+        ) from error
+
+
+def _choose(checkpoints: files.Checkpoints, which: str | int) -> Path:
+    if which not in ("last", "best") and (
+        isinstance(which, bool) or not hasattr(which, "__index__")
+    ):
+        raise InvalidValueError(f"which must be 'last', 'best' or a step, not {which!r}.")
+    paths = checkpoints.paths()
+    if not paths:
+        raise MissingRunError(
+            f"There is no checkpoint in {checkpoints.folder}. Name the run_dir of a run that has "
+            "saved one."
+        )
+    if isinstance(which, str):
+        newest = checkpoints.newest_whole()
+        assert newest is not None
+        if which == "last":
+            return newest
+        if (best := files.read_manifest(newest)["best"]) is None:
+            raise InvalidValueError(
+                "This run has no best checkpoint: it had no validation score, and no "
+                "Checkpoint(best=...). Use which='last'."
+            )
+        which = best["step"]
+    if int(which) not in paths:
+        raise MissingRunError(
+            f"There is no checkpoint of step {which} in {checkpoints.folder}. "
+            f"It has the steps {', '.join(map(str, paths))}."
+        )
+    files.verify(paths[int(which)])
+    return paths[int(which)]

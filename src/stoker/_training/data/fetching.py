@@ -1,0 +1,66 @@
+"""Making a map-style loader's batch from its indices, in this process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from torch.utils.data._utils.pin_memory import pin_memory
+
+
+def plain_fetcher(loader: DataLoader[Any]) -> Any:
+    collates = loader.batch_sampler is not None
+    return _MapDatasetFetcher(loader.dataset, collates, loader.collate_fn, loader.drop_last)
+
+
+def fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any]:
+    fetch = _in_memory_fetcher(loader) or plain_fetcher(loader).fetch
+    if loader.pin_memory and torch.cuda.is_available():
+        return lambda indices: pin_memory(fetch(indices))
+    return fetch
+
+
+def _in_memory_fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any] | None:
+    """One `index_select` a tensor, where that gives the very batch that collating would."""
+    dataset, subsets = loader.dataset, []
+    while type(dataset) is Subset:
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
+    if (
+        type(dataset) is not TensorDataset
+        or loader.collate_fn is not default_collate
+        or loader.batch_sampler is None
+        or not all(map(_is_ordinary, dataset.tensors))
+    ):
+        return None
+    lookups = [np.asarray(s.cpu() if isinstance(s, torch.Tensor) else s) for s in subsets]
+    plain = plain_fetcher(loader).fetch
+
+    def fetch(indices: Any) -> Any:
+        try:
+            rows = np.array(indices)
+            if rows.ndim == 1 and rows.dtype == np.int64:
+                for lookup in lookups:
+                    rows = lookup[rows]
+                index = torch.from_numpy(rows)
+                return [
+                    tensor.index_select(0, index if tensor.is_cpu else _on(tensor, index))
+                    for tensor in dataset.tensors
+                ]
+        except (IndexError, RuntimeError, TypeError, ValueError):
+            pass  # unusual indices: the plain way takes them, or explains
+        return plain(indices)
+
+    return fetch
+
+
+def _on(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return index.remainder(len(tensor)).to(tensor.device, non_blocking=tensor.is_cuda)
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.requires_grad:
+        return False
+    return tensor.ndim <= 4 or tensor.is_contiguous()

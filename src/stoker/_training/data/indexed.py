@@ -1,0 +1,185 @@
+"""Map-style loaders. Stoker walks their sampler itself, so it can skip and cut batches unloaded."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from stoker._basics import processes, randomness, trees
+from stoker._history.errors import warn
+from stoker._training.data.fetching import fetcher
+from stoker._training.data.generators import private_generators
+from stoker._training.data.journal import Journal
+from stoker._training.data.order import Plan, draws_only_at_start
+from stoker._training.data.sharing import Share
+from stoker._training.data.source import END, Source, has_state, samplers_of, set_epoch
+from stoker._training.data.workers import Workers
+
+
+def is_indexed(data: Any) -> bool:
+    return (
+        isinstance(data, DataLoader)
+        and type(data).__iter__ is DataLoader.__iter__
+        and type(data)._get_iterator is DataLoader._get_iterator
+        and not isinstance(data.dataset, IterableDataset)
+    )
+
+
+class IndexedSource(Source):
+    """With `share`, all processes follow the main one's order, and each loads its slice."""
+
+    def __init__(self, loader: DataLoader[Any], share: Share | None = None) -> None:
+        self._loader, self._share = loader, share
+        self._samplers = list(samplers_of(loader))
+        self._makers = [part for part in (loader.dataset, loader.collate_fn) if has_state(part)]
+        self._order_generators = private_generators(
+            loader.generator, *self._samplers, beside=loader.dataset
+        )
+        self._example_generators = private_generators(loader.dataset, loader.collate_fn)
+        self.generators = self._order_generators + self._example_generators
+        self.slices = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
+        self._workers = Workers(loader) if loader.num_workers else None
+        self._start: dict[str, Any] | None = None  # what the epoch's order follows from
+        self._journal: Journal | None = None
+        self._plan: Plan | None = None
+        self._loaded: Iterator[Any] | None = None
+        self._last_indices: Any = None
+        self._begun = False
+        self._seed = self._epoch = self._position = 0
+
+    def begin(self, epoch: int) -> None:
+        def start() -> dict[str, Any]:
+            random = randomness.capture(self._order_generators)
+            return {"random": random, "samplers": self._sampler_states(), "seed": self._seed}
+
+        if self.resumable and not self._begun and self._workers and self._example_generators:
+            warn(
+                "The dataset or collate_fn has a random generator of its own, whose state in the "
+                "loader's workers cannot be saved: a resumed run will draw other numbers. Draw "
+                "from the global generators, which Stoker seeds for each batch."
+            )
+        set_epoch(self._loader, epoch)
+        self._start = processes.from_main(start) if self._share else start()
+        follows = self._share and not processes.is_main()
+        with randomness.preserved() if follows else contextlib.nullcontext():
+            if follows:
+                self._go_to_start(self._start)
+            self._open(epoch, None)
+
+    def next(self) -> Any:
+        indices = self._next_indices()
+        if self._workers and self._loaded is None:
+            self._loaded = self._workers.start(self._tasks(self._position), self._seed)
+        if indices is END:
+            if self._loaded:
+                next(self._loaded, None)  # lets the workers wind down
+            self._start = None
+            return END
+        self._position += 1
+        self._last_indices = indices
+        own = self._share.take(indices) if self._share and self.slices else indices
+        return next(self._loaded) if self._loaded else self._fetch(own)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "start": self._start,
+            "journal": self._journal.entries if self._journal and self._start else {},
+            "last_indices": trees.fingerprint(self._last_indices),
+            "seed": self._seed,
+            "samplers": self._sampler_states(),
+            "makers": [part.state_dict() for part in self._makers],
+        }
+
+    def resume(self, state: dict[str, Any], epoch: int, position: int | None) -> None:
+        # A plan has been read ahead of the checkpoint; only its replay leaves the order right.
+        replayed = position is not None and (self._workers or self._share)
+        with randomness.preserved(self._example_generators if replayed else self.generators):
+            self._repeat_earlier_epochs(epoch)
+            if position is None:
+                self._load_samplers(state["samplers"])
+                self._seed = state["seed"]
+            else:
+                set_epoch(self._loader, epoch)
+                self._start = state["start"]
+                self._go_to_start(state["start"])
+                self._open(epoch, state["journal"])
+                self._skip(position, state["last_indices"])
+        for part, saved in zip(self._makers, state["makers"], strict=False):
+            part.load_state_dict(saved)
+
+    def stop_workers(self) -> bool:
+        if self._workers:
+            self._workers.stop()
+        self._loaded = None  # the plan stays, and new workers go on from it
+        return False
+
+    def _open(self, epoch: int, journal: dict[int, Any] | None) -> None:
+        """Draw as `iter(loader)` does: the sampler's iterator, then the workers' seed."""
+        loader = self._loader
+        self._epoch, self._position, self._loaded, self._begun = epoch, 0, None, True
+        self._indices = iter(self._samplers[0])
+        if epoch == 0 or not loader.persistent_workers:
+            self._seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+        if not self._workers:
+            self._fetch = fetcher(loader)
+        self._plan = self._journal = None
+        if self._workers or self._share:
+            self._plan = Plan(self._indices, randomness.derive_seed(self._seed, epoch))
+        elif self.resumable and not all(map(draws_only_at_start, self._samplers)):
+            self._journal = Journal(randomness.capture(), journal)
+
+    def _next_indices(self) -> Any:
+        if self._plan:
+            return self._plan[self._position]
+        if self._journal:
+            return self._journal.next(self._indices, self._position)
+        return next(self._indices, END)
+
+    def _tasks(self, first: int) -> Iterator[Any]:
+        plan, epoch = self._plan, self._epoch
+        assert plan is not None
+        for position in itertools.count(first):
+            if (indices := plan[position]) is END:
+                return
+            own = self._share.slice_of(indices)[0] if self._share and self.slices else indices
+            yield epoch, randomness.derive_seed(self._seed, epoch, position, processes.rank()), own
+
+    def _skip(self, position: int, expected: str) -> None:
+        for self._position in range(position):
+            if self._journal:
+                self._last_indices = self._journal.replay(self._indices, self._position)
+            else:
+                self._last_indices = self._next_indices()
+        if self._journal:
+            self._journal.end_replay()
+        self._position = position
+        if position and trees.fingerprint(self._last_indices) != expected:
+            warn(
+                "The sampler gave another order than before the run stopped, so this epoch is not "
+                "resumed exactly. Seed the sampler, or give it state_dict and load_state_dict."
+            )
+
+    def _repeat_earlier_epochs(self, epochs: int) -> None:
+        """An unknown sampler may count its epochs or keep its last order, where nobody can see."""
+        for sampler in self._samplers:
+            if not (draws_only_at_start(sampler) or has_state(sampler)):
+                for _ in range(0 if self._begun or hasattr(sampler, "set_epoch") else epochs):
+                    for _ in self._samplers[0]:
+                        pass
+                return
+
+    def _go_to_start(self, start: dict[str, Any]) -> None:
+        randomness.restore(start["random"], self._order_generators)
+        self._load_samplers(start["samplers"])
+        self._seed = start["seed"]
+
+    def _sampler_states(self) -> list[Any]:
+        return [copy.deepcopy(one.state_dict()) for one in self._samplers if has_state(one)]
+
+    def _load_samplers(self, states: list[Any]) -> None:
+        for sampler, state in zip(filter(has_state, self._samplers), states, strict=False):
+            sampler.load_state_dict(copy.deepcopy(state))

@@ -1,0 +1,89 @@
+"""Which part of each batch is this process's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, Subset
+
+from stoker._basics import processes, trees
+from stoker._history.errors import InvalidValueError
+from stoker._training.data.source import count_batches
+
+Splitter = Callable[[Any, int], list[Any]]
+SHARD_CHOICES = ("auto", True, False)
+
+
+@dataclass
+class Share:
+    """Cuts evenly. A process that is left without an example gets a stand-in, which counts for 0.
+
+    Attributes:
+        split: cuts a batch that has been loaded whole.
+        fewest: no slice has fewer examples than this, if the batch has as many.
+        standing_in: whether the last batch taken is a stand-in.
+    """
+
+    split: Splitter
+    fewest: int = 1
+    standing_in: bool = False
+
+    def slice_of(self, indices: Any) -> tuple[Any, bool]:
+        slices = trees.even_slices(len(indices), self._parts(len(indices)))
+        rank = processes.rank()
+        return indices[slices[rank if rank < len(slices) else 0]], rank >= len(slices)
+
+    def take(self, indices: Any) -> Any:
+        own, self.standing_in = self.slice_of(indices)
+        return own
+
+    def cut(self, batch: Any) -> Any:
+        pieces = self.split(batch, self._parts(trees.count_examples(batch)))
+        self.standing_in = processes.rank() >= len(pieces)
+        return pieces[0 if self.standing_in else processes.rank()]
+
+    def _parts(self, examples: int) -> int:
+        return max(1, min(processes.count(), examples // self.fewest))
+
+
+def differs_between_processes(description: Any) -> bool:
+    return len(set(processes.gather(trees.fingerprint(description)))) > 1
+
+
+def require_same_loader(loader: DataLoader[Any]) -> None:
+    dataset, subsets = loader.dataset, []
+    while isinstance(dataset, Subset):
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
+    if differs_between_processes([count_batches(loader), count_batches(dataset), subsets]):
+        raise other_data_error()
+
+
+def other_data_error() -> InvalidValueError:
+    return InvalidValueError(
+        "The processes hold different data, so they cannot each take a slice of the same batch. "
+        "Seed whatever makes or splits the data (random_split, say), or pass shard=False if each "
+        "process is meant to have data of its own."
+    )
+
+
+def uncuttable_error(data: Any) -> InvalidValueError:
+    return InvalidValueError(
+        f"Stoker cannot tell how to cut this {type(data).__name__} across {processes.count()} "
+        "processes. Pass shard=False if each process already reads its own part, or shard=True "
+        "if all read the same batches and each should keep a slice. A DataLoader over a map-style "
+        "dataset needs neither."
+    )
+
+
+def without_padding(data: Any) -> Any:
+    """For scoring: a `DistributedSampler` repeats or drops examples, so use the whole dataset."""
+    if type(data) is not DataLoader:
+        return data
+    batches: Any = data.batch_sampler
+    if type(getattr(batches, "sampler", None)) is not DistributedSampler:
+        return data
+    kept = ("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn")
+    kept += ("multiprocessing_context", "prefetch_factor", "persistent_workers")  # type: ignore[assignment]
+    options = {name: getattr(data, name) for name in kept}
+    return DataLoader(data.dataset, batches.batch_size * processes.count(), **options)

@@ -1,0 +1,31 @@
+"""Handling an optimizer's parameters and state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    groups = list(optimizer.param_groups)
+    optimizer.load_state_dict(state)
+    # Loading makes new dicts, but a `Schedule` or the user may hold the old ones.
+    for index, group in enumerate(groups):
+        if (loaded := optimizer.param_groups[index]) is not group:
+            group.update(loaded)
+            optimizer.param_groups[index] = group
+    align_state(optimizer)
+
+
+def align_state(optimizer: Optimizer) -> None:
+    """Give the state its parameter's strides: fused kernels silently update wrongly otherwise."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items() if isinstance(parameter, Tensor) else ():
+            alike = isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape
+            if alike and not value.is_sparse and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -1,0 +1,100 @@
+"""Scoring a data set: every example once, however many processes share the work."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from stoker._basics import processes, randomness, trees
+from stoker._basics.devices import CPU, device_of
+from stoker._basics.modules import evaluating
+from stoker._diagnostics.aggregator import Aggregator
+from stoker._history.errors import InvalidTypeError, InvalidValueError
+from stoker._training.algorithm import Algorithm
+from stoker._training.data.sharing import Share, Splitter, without_padding
+from stoker._training.data.source import has_distributed_sampler
+from stoker._training.data.stream import DataStream
+from stoker._training.gradient_descent import GradientDescent
+from stoker._training.runner import Runner
+from stoker.evaluation import Evaluator
+from stoker.evaluation._pipeline import checked_result
+
+
+def scoring_stream(data: Any, shard: Any, split: Splitter) -> DataStream:
+    if processes.count() > 1 and has_distributed_sampler(data):
+        data, shard = without_padding(data), "auto"
+    return DataStream(data, shard, Share(split), training=False)
+
+
+def checked_metrics(metrics: Any) -> dict[str, Any]:
+    if metrics is not None and not hasattr(metrics, "items"):
+        raise InvalidTypeError(
+            "metrics must be a dict of names to metrics, such as {'f1': F1Score()}."
+        )
+    named = dict(sorted(metrics.items())) if metrics is not None else {}
+    for name, metric in named.items():
+        if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
+            raise InvalidTypeError(
+                f"The metric {name!r} needs update, compute and reset, as torchmetrics' classes "
+                "have. To report a function's value, put it in the evaluator's diagnostics."
+            )
+    return named
+
+
+def score(
+    scorer: Algorithm | Runner, stream: DataStream, metrics: dict[str, Any]
+) -> dict[str, float]:
+    """`loss`, `<group>/<name>` and `metric/<name in metrics>` over one pass."""
+    evaluate: Callable[[Any], Any]
+    if isinstance(scorer, Runner):
+        pipeline, evaluate, weigh = scorer.pipeline, scorer.evaluate, scorer.pipeline.weight
+        mode, device = evaluating([pipeline]), scorer.device
+    else:
+        pipeline = scorer.pipeline if isinstance(scorer, GradientDescent) else None  # type: ignore[assignment]
+        evaluate, weigh = scorer.evaluate_batch, scorer.weight
+        mode, device = scorer.evaluating(), device_of(scorer.model)
+    aggregator = Aggregator()
+    for metric in metrics.values():
+        metric.reset()
+        if isinstance(metric, nn.Module):
+            metric.to(device)
+    with mode, randomness.preserved(stream.source.generators):
+        for batch in stream.one_pass():
+            if batch is None:
+                continue
+            loss, diagnostic, output = checked_result(evaluate(batch), "evaluate_batch")
+            aggregator.update({**diagnostic, "": {"loss": loss}}, weigh(batch))
+            if metrics:
+                arguments = (trees.move(batch, device), output)
+                inputs = (
+                    Evaluator.metric_inputs(None, *arguments)  # type: ignore[arg-type]
+                    if pipeline is None
+                    else pipeline._ask("metric_inputs", *arguments)
+                )
+                for metric in metrics.values():
+                    metric.update(*inputs)
+        scores = _merged_means(aggregator)
+        for name, metric in metrics.items():
+            scores |= _flattened(f"metric/{name}", metric.compute())
+    return scores
+
+
+def _merged_means(aggregator: Aggregator) -> dict[str, float]:
+    merged = Aggregator()
+    for sums in processes.gather(trees.move(aggregator._sums, CPU)):
+        for key, (total, count) in sums.items():
+            merged._sums[key] = merged._plus(key, total, count)
+    means = {key.lstrip("/"): value for key, value in merged.data._means().items()}
+    if "loss" not in means:
+        raise InvalidValueError("The data to evaluate has no example that counts: its weight is 0.")
+    return {"loss": means.pop("loss"), **means}
+
+
+def _flattened(key: str, value: Any) -> dict[str, float]:
+    """A metric's result as numbers: one for each class, say, if it has several."""
+    if isinstance(value, Tensor):
+        value = value.squeeze().tolist()
+    if isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {k: v for name, item in items for k, v in _flattened(f"{key}/{name}", item).items()}
+    return {key: float(value)}

@@ -1,0 +1,48 @@
+"""Turning Ctrl-C and SIGTERM into a stop between two steps."""
+
+import os
+import signal
+import threading
+from typing import Any
+
+
+class Interrupted(BaseException):
+    """Unwinds the loop at a step's end. Users get `leaving()` instead."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def leaving(self) -> BaseException:
+        return (
+            KeyboardInterrupt() if self.number == signal.SIGINT else SystemExit(128 + self.number)
+        )
+
+
+class Signals:
+    """While entered, notes a signal in `received`. A second Ctrl-C raises at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._previous: dict[int, Any] = {}
+        self._owner = 0
+
+    def __enter__(self) -> None:
+        self.received, self._owner = 0, os.getpid()
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._note)
+
+    def __exit__(self, *_: object) -> None:
+        while self._previous:
+            number, handler = self._previous.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: object) -> None:
+        if os.getpid() != self._owner:  # a forked child, such as a Pool's, must still be stoppable
+            if number == signal.SIGTERM:
+                self.__exit__()
+                signal.raise_signal(number)
+        elif self.received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        else:
+            self.received = number

@@ -1,0 +1,30 @@
+"""Extensions watch and steer a run, and talk to each other through its log."""
+
+from stoker._training.extension import TrainingExtension
+from stoker._training.triggers import SimpleExtension
+from stoker.extensions._checkpoint import Checkpoint
+from stoker.extensions._ema import EMA
+from stoker.extensions._printing import Printing
+from stoker.extensions._progress import ProgressBar
+from stoker.extensions._scheduling import Schedule, StepScheduler
+from stoker.extensions._stopping import EarlyStopping, FinishAfter, TrackTheBest
+from stoker.extensions._tensorboard import TensorBoard
+from stoker.extensions._timing import Timing
+from stoker.extensions._validation import Validation
+
+__all__ = [
+    "EMA",
+    "Checkpoint",
+    "EarlyStopping",
+    "FinishAfter",
+    "Printing",
+    "ProgressBar",
+    "Schedule",
+    "SimpleExtension",
+    "StepScheduler",
+    "TensorBoard",
+    "Timing",
+    "TrackTheBest",
+    "TrainingExtension",
+    "Validation",
+]

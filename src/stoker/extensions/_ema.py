@@ -1,0 +1,102 @@
+"""An exponential moving average of the weights."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from stoker._basics.devices import device_of
+from stoker._basics.modules import load_plain_state_dict, plain_state_dict, unwrap
+from stoker._history.errors import InvalidStateError, InvalidTypeError, InvalidValueError
+from stoker._training.triggers import SimpleExtension
+
+
+class EMA(SimpleExtension):
+    """After each update: `average = decay * average + (1 - decay) * weights`. Buffers are copied.
+
+    Args:
+        decay: from 0 to 1. `Schedule` can ramp it.
+        model: the module to follow; by default the algorithm's. Pass it to use `module` before
+            the loop is built.
+
+    Example:
+        ema = EMA(0.999, model)
+        fit(..., extensions=[ema, Validation(valid, "ema", model=ema.module)])
+    """
+
+    stage = "measure"
+    default_triggers: ClassVar[dict[str, Any]] = {"after_batch": True}
+    _leads_stage = True
+
+    def __init__(self, decay: float, model: nn.Module | None = None, **triggers: Any) -> None:
+        if not isinstance(model, nn.Module | None) or isinstance(decay, nn.Module):
+            raise InvalidTypeError("EMA(decay, model) takes a number, then an nn.Module.")
+        if not 0 <= decay <= 1:
+            raise InvalidValueError(f"decay must be from 0 to 1, such as 0.999, not {decay!r}.")
+        super().__init__(**triggers)
+        self.decay = decay
+        self._model = model
+        self._module: nn.Module | None = None
+        self._averages: list[Tensor] = []
+        self._updates = 0
+
+    @property
+    def module(self) -> nn.Module:
+        """A copy of the model that holds the average, in eval mode and without gradients."""
+        if self._module is None:
+            self._module = copy.deepcopy(self._source()).eval().requires_grad_(False)
+        return self._module
+
+    def before_training(self) -> None:
+        source = self._source()
+        self.module.to(device_of(source))
+        if not self._updates:  # the weights may have been loaded or shared since the copy was made
+            load_plain_state_dict(self.module, plain_state_dict(source))
+        if not self._updates or not self._averages:
+            self._averages = [_precise(one) for one in self.module.parameters()]
+
+    def do(self, which_callback: str, *args: Any) -> None:
+        if which_callback == "after_batch" and self.main_loop._life.stepper.skipped:
+            return
+        source, module = self._source(), self.module
+        with torch.no_grad():
+            pairs = list(zip(self._averages, source.parameters(), strict=True))
+            floats = [(mean, new.to(mean.dtype)) for mean, new in pairs if mean.is_floating_point()]
+            if floats:
+                torch._foreach_lerp_(*map(list, zip(*floats, strict=True)), 1 - self.decay)  # type: ignore[call-overload]
+            for own, mean in zip(module.parameters(), self._averages, strict=True):
+                if own is not mean:
+                    own.copy_(mean)
+            for own, new in zip(module.buffers(), source.buffers(), strict=True):
+                own.copy_(new)
+        self._updates += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "module": plain_state_dict(self.module),
+            "averages": self._averages,
+            "updates": self._updates,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_plain_state_dict(self.module, state["module"])
+        for mean, saved in zip(self._averages, state["averages"], strict=False):
+            mean.detach().copy_(saved)
+        self._updates = state["updates"]
+
+    def _source(self) -> nn.Module:
+        if self._model is None and self._main_loop is None:
+            raise InvalidStateError(
+                "This EMA does not know its model yet. To use ema.module before the loop is "
+                "built, pass the model: EMA(decay, model)."
+            )
+        return unwrap(self.main_loop.algorithm.model if self._model is None else self._model)
+
+
+def _precise(parameter: Tensor) -> Tensor:
+    """Half precision would round a slow average's steps away."""
+    return (
+        parameter.float() if parameter.is_floating_point() and parameter.itemsize < 4 else parameter
+    )

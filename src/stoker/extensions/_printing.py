@@ -1,0 +1,179 @@
+"""A table of the run, one line an epoch."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from stoker._history.text import format_duration, format_number, printable
+from stoker._training.triggers import SimpleExtension
+
+# Too many for a line; `stoker show` and `stoker view` have them.
+_DETAILS = ("batch/", "time/", "weights/", "grads/", "updates/", "activations/")
+_OWN_STATUS = {
+    *("state", "iterations_done", "epochs_done", "epoch_started", "batches_in_epoch", "best"),
+    *("limit_epochs", "limit_steps", "batches_per_epoch", "stop_reason", "error"),
+}
+_MARKS = {
+    "before_training": "Before training",
+    "before_epoch": "Before the epoch",
+    "on_resumption": "Resumed",
+    "on_interrupt": "Interrupted",
+    "after_training": "Finished",
+    "on_error": "Failed",
+}
+
+
+class Printing(SimpleExtension):
+    """Prints the status and the current row; keys that start with `_` are hidden.
+
+    After an epoch or a batch, that is one line of a table. Before the first epoch, on resumption,
+    on interrupt and at the end, it is a short list under a heading that says which.
+    """
+
+    stage = "show"
+    main_process_only = True
+    default_triggers: ClassVar[dict[str, Any]] = {
+        "before_first_epoch": True,
+        "on_resumption": True,
+        "after_epoch": True,
+        "on_interrupt": True,
+        "after_training": True,
+    }
+
+    def __init__(self, **triggers: Any) -> None:
+        super().__init__(**triggers)
+        self._columns: list[str] = []
+        self._header = ""
+        self._shown: tuple[int, dict[str, Any]] = (-1, {})
+        self._shown_status: dict[str, Any] = {}
+
+    def do(self, which_callback: str, *args: Any) -> None:
+        lines = self._block(which_callback) if which_callback in _MARKS else self._table_lines()
+        if lines:
+            print("\n".join(printable(line, lines=True).rstrip() for line in lines), flush=True)
+
+    def _values(self) -> dict[str, Any]:
+        row = _visible(self.main_loop.log.current_row)
+        values = {key: value for key, value in row.items() if not key.startswith(_DETAILS)}
+        if "train/loss" not in row:
+            batch = {k: v for k, v in row.items() if k.startswith("batch/") and k != "batch/lr"}
+            values = batch | values
+        ordered = sorted(values, key=lambda key: not key.startswith(("batch/", "train/")))
+        return {key: values[key] for key in ordered}
+
+    def _extra_status(self) -> dict[str, Any]:
+        status = _visible(self.main_loop.log.status)
+        if not status["skipped_steps"]:
+            del status["skipped_steps"]
+        return {name: value for name, value in status.items() if name not in _OWN_STATUS}
+
+    def _block(self, callback: str) -> list[str]:
+        loop, status = self.main_loop, self.main_loop.log.status
+        steps, epochs = status["iterations_done"], status["epochs_done"]
+        heading = f"{_MARKS[callback]} at step {steps}, after {_count(epochs, 'epoch')}"
+        if callback == "before_epoch" and not steps:
+            heading = f"Before the first epoch: {self._plan()}"
+        elif callback == "after_training":
+            heading += f", in {format_duration(loop._clock.read())}"
+        if status["stop_reason"]:
+            heading += f". Stopped: {status['stop_reason']}"
+        self._shown_status = self._extra_status()
+        values = self._values()
+        shown = {k: _cell(v) for k, v in (_distinct(values, []) | self._shown_status).items()}
+        for key, best in status.get("best", {}).items():
+            shown.pop(f"best/{key}", None)
+            shown[f"best {key}"] = f"{_cell(best['value'])} (step {best['step']})"
+        width = max(map(len, shown), default=0)
+        lines = [f"{heading}.", *(f"  {key:<{width}}  {text}" for key, text in shown.items())]
+        if callback == "on_resumption" and status["stop_reason"]:
+            lines.append("  To go on past that stop, pass resume='override'.")
+        if callback == "on_interrupt" and any(one.stage == "save" for one in loop.extensions):
+            lines.append("Run the same command to go on.")
+        gap, self._header = [""] if self._header else [], ""
+        return gap + lines + ([""] if callback in ("before_epoch", "on_resumption") else [])
+
+    def _plan(self) -> str:
+        loop, status = self.main_loop, self.main_loop.log.status
+        parts = []
+        if status["limit_epochs"] is not None:
+            each = status["batches_per_epoch"]
+            of = f" of {_count(each, 'step')}" if each else ""
+            parts.append(f"up to {_count(status['limit_epochs'], 'epoch')}{of}")
+        if status["limit_steps"] is not None:
+            parts.append(f"up to {_count(status['limit_steps'], 'step')}")
+        if device := getattr(loop.algorithm, "device", None):
+            parts.append(f"on {device}")
+        if loop.log.run_dir:
+            parts.append(f"recorded in {_short_path(loop.log.run_dir)}")
+        return ", ".join(parts) or "no limit"
+
+    def _table_lines(self) -> list[str]:
+        loop, status = self.main_loop, self.main_loop.log.status
+        step, values = status["iterations_done"], self._values()
+        if self._shown == (step, values):
+            return []
+        self._shown = (step, values)
+        notes = {key: value for key, value in values.items() if isinstance(value, str)}
+        extra = self._extra_status()
+        notes |= {k: v for k, v in extra.items() if _cell(self._shown_status.get(k)) != _cell(v)}
+        self._shown_status = extra
+        numbers = _distinct({k: v for k, v in values.items() if k not in notes}, self._columns)
+        self._columns += [key for key in numbers if key not in self._columns]
+
+        epoch = status["epochs_done"] + bool(status["batches_in_epoch"])
+        most = status["limit_steps"] or (status["limit_epochs"] or 0) * (
+            status["batches_per_epoch"] or 0
+        )
+        digits = len(str(status["limit_epochs"] or 100))
+        cells = [("", f"epoch {epoch:>{digits}}", 0), ("step", str(step), len(str(most or 10**5)))]
+        titles = _titles(self._columns)
+        cells += [(titles[key], _cell(numbers.get(key, "")), 9) for key in self._columns]
+        cells.append(("time", format_duration(loop._clock.read()), 7))
+        rate = loop.log.current_row.get("batch/lr")
+        taken = sum(max(len(title), len(text), least) + 2 for title, text, least in cells)
+        if rate is not None and taken + 8 <= shutil.get_terminal_size((120, 24)).columns:
+            cells.insert(-1, ("lr", f"{rate:.2e}", 8))
+        widths = [max(len(title), least or len(text)) for title, text, least in cells]
+        header, line = (
+            "  ".join(cell[part].rjust(width) for cell, width in zip(cells, widths, strict=True))
+            for part in (0, 1)
+        )
+        lines = [line] if header == self._header else [header, line]
+        self._header = header
+        return lines + [f"  {key}: {_cell(value)}" for key, value in notes.items()]
+
+
+def _visible(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(k): v for k, v in values.items() if str(k)[:1] != "_" and "/_" not in str(k)}
+
+
+def _distinct(values: dict[str, Any], kept: list[str]) -> dict[str, Any]:
+    """Without a `<set>/loss/<name>` that only repeats `<set>/loss`."""
+
+    def repeats(key: str) -> bool:
+        whole = key.rpartition("/")[0]
+        pair = (values[key], values.get(whole))
+        alone = sum(other.startswith(f"{whole}/") for other in values) == 1
+        numbers = all(isinstance(one, float) for one in pair)
+        return whole.endswith("/loss") and alone and numbers and math.isclose(*pair, rel_tol=1e-6)
+
+    return {key: value for key, value in values.items() if key in kept or not repeats(key)}
+
+
+def _titles(keys: list[str]) -> dict[str, str]:
+    """`train/accuracy` for `train/metric/accuracy`, where that is not ambiguous."""
+    short = [key.replace("/metric/", "/", 1).replace("/loss/", "/", 1) for key in keys]
+    return {k: s if short.count(s) == 1 else k for k, s in zip(keys, short, strict=True)}
+
+
+def _cell(value: Any) -> str:
+    return format_number(value) if isinstance(value, float) else str(value)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _short_path(path: Any) -> str:
+    return str(path.relative_to(path.cwd()) if path.is_relative_to(path.cwd()) else path)

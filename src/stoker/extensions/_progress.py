@@ -1,0 +1,93 @@
+"""How far the run is."""
+
+import sys
+import time
+from typing import Any
+
+from stoker._history.text import format_duration, format_number
+from stoker._training.extension import TrainingExtension
+from stoker.extensions._displays import Display, PipeDisplay, open_display
+from stoker.extensions._printing import Printing
+
+
+class ProgressBar(TrainingExtension):
+    """Shows the epoch, step, percentage, elapsed time, ETA and the epoch's mean loss so far.
+
+    The data's length comes from `len`, `num_batches`, or `num_examples` and `batch_size`; without
+    one it counts. It is live in terminals and notebooks, and a few plain lines in a pipe.
+    """
+
+    stage = "show"
+    main_process_only = True
+
+    _display: Display | None = None
+    _due = 0.0
+    _first: tuple[int, float] = (0, 0.0)  # the step and time at which this process took over
+    _loss: float | None = None
+
+    def before_batch(self, batch: Any) -> None:
+        if self._display is None:
+            self._display = open_display(sys.stdout)
+            self._first = (self.main_loop.log._step, time.monotonic())
+            self._due = self._first[1] + self._display.first_wait
+
+    def after_batch(self, batch: Any) -> None:
+        if self._display and (now := time.monotonic()) >= self._due:
+            self._display.show(*self._describe())
+            self._due = now + self._display.wait(now - self._first[1])
+
+    def after_epoch(self) -> None:
+        self._loss = self.main_loop.log.current_row.get("train/loss", self._loss)
+        if isinstance(self._display, PipeDisplay) and self._has_table():
+            # The table's line has just said where the run is.
+            self._due = time.monotonic() + self._display.wait(time.monotonic() - self._first[1])
+
+    def after_training(self) -> None:
+        if self._display and not self._has_table():
+            self._display.close(self._describe())
+            self._display = None
+        self._close()
+
+    def _close(self) -> None:
+        if self._display:
+            self._display.close(None)
+            self._display = None
+
+    def _has_table(self) -> bool:
+        return any(isinstance(one, Printing) for one in self.main_loop.extensions)
+
+    def _describe(self) -> tuple[str, float | None, str]:
+        """What goes before the bar, how full it is, and what goes after."""
+        loop, status = self.main_loop, self.main_loop.log.status
+        step, inside = status["iterations_done"], status["batches_in_epoch"]
+        length, epochs = status["batches_per_epoch"], status["limit_epochs"]
+        if length is not None and inside > length:
+            length = None
+        ends = [status["limit_steps"]] if status["limit_steps"] is not None else []
+        if length and (epochs is not None or not ends):  # with no limit, the epoch's end
+            ends.append(
+                step - inside + length * (1 if epochs is None else epochs - status["epochs_done"])
+            )
+        end = min(ends, default=None)
+        origin = step - inside if epochs is None and status["limit_steps"] is None else 0
+        epoch = status["epochs_done"] + bool(inside)
+        before = f"epoch {epoch}{f'/{epochs}' if epochs else ''}  "
+        before += f"step {step}{f'/{end}' if end else ''}"
+        after = [format_duration(loop._clock.read())]
+        share = (step - origin) / (end - origin) if end and end > origin else None
+        if end and share is not None:
+            pace = (time.monotonic() - self._first[1]) / max(1, step - self._first[0])
+            after = [
+                f"{int(100 * share):3}%",
+                *after,
+                f"ETA {format_duration(pace * (end - step))}",
+            ]
+        # The sums as of the last transfer: asking for newer ones would wait for the device.
+        total, weight = loop._recorder.sums.get("loss", (0.0, 0.0))
+        self._loss = total / weight if weight else self._loss
+        if self._loss is not None:
+            after.append(f"loss {format_number(self._loss)}")
+        return before, share, "  ".join(after)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_display": None}

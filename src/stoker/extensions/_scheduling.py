@@ -1,0 +1,113 @@
+"""Changing settings as the run goes on."""
+
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from stoker._history.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    MissingAttributeError,
+    suggest,
+)
+from stoker._training.extension import TrainingExtension
+from stoker._training.gradient_descent import GradientDescent
+from stoker._training.triggers import SimpleExtension
+from stoker.extensions._scores import Decider, Scores
+
+
+class Schedule(TrainingExtension):
+    """Before each batch, sets `target.attribute = function(batches done)`.
+
+    The target may also be a dict, such as an optimizer's parameter group.
+
+    Example:
+        Schedule(evaluator, "beta", lambda step: linear_rampup(step, 1000))
+    """
+
+    stage = "measure"
+    _leads_stage = True
+
+    def __init__(
+        self,
+        target: Any,
+        attribute: str,
+        function: Callable[[int], Any],
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        is_dict = isinstance(target, MutableMapping)
+        if not (attribute in target if is_dict else hasattr(target, attribute)):
+            known = [one for one in map(str, target if is_dict else dir(target)) if one[:1] != "_"]
+            raise MissingAttributeError(
+                f"The {type(target).__name__} has no {attribute!r} to schedule, and setting a new "
+                f"one would do nothing. {suggest(attribute, known)}"
+            )
+        if not callable(function):
+            raise InvalidTypeError(
+                f"function maps the batches done to a value; {function!r} cannot."
+            )
+        self._target, self._attribute, self._function = target, attribute, function
+
+    def before_training(self) -> None:
+        # The last step's value, which a validation before the next step would have seen.
+        self._set(max(0, self.main_loop.log._step - 1))
+
+    def before_batch(self, batch: Any) -> None:
+        self._set(self.main_loop.log._step)
+
+    def _set(self, batches_done: int) -> None:
+        with self._watching("before_batch"):
+            value = self._function(batches_done)
+        if isinstance(self._target, MutableMapping):
+            self._target[self._attribute] = value
+        else:
+            setattr(self._target, self._attribute, value)
+
+
+class StepScheduler(Decider, SimpleExtension):
+    """Steps a learning-rate scheduler after each epoch, or on other triggers.
+
+    With `key`, it steps once for each new value of that key, which `ReduceLROnPlateau` is given.
+    """
+
+    def __init__(self, scheduler: Any, key: str | None = None, **triggers: Any) -> None:
+        if not hasattr(scheduler, "step") or hasattr(scheduler, "param_groups"):
+            raise InvalidTypeError(
+                f"StepScheduler takes a learning-rate scheduler, not a {type(scheduler).__name__}."
+            )
+        if isinstance(scheduler, ReduceLROnPlateau) and key is None:
+            raise InvalidValueError(
+                "ReduceLROnPlateau needs a score: StepScheduler(scheduler, key='valid/loss')."
+            )
+        has_trigger = any(value for name, value in triggers.items() if name != "name")
+        if key is not None and has_trigger:
+            raise InvalidValueError("With key=, each new score is the trigger. Pass no other.")
+        if key is None and not has_trigger:
+            triggers = {"after_epoch": True} | triggers
+        SimpleExtension.__init__(self, **triggers)
+        self.scheduler = scheduler
+        self._scores = Scores(key)
+
+    def before_training(self) -> None:
+        descents = self.main_loop.algorithm._find(GradientDescent).values()
+        if any(descent.scheduler is self.scheduler for descent in descents):
+            raise InvalidValueError(
+                "This scheduler is also GradientDescent's, which steps it at every update. Give it "
+                "to one of the two."
+            )
+
+    def do(self, which_callback: str, *args: Any) -> None:
+        self.scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scheduler": self.scheduler.state_dict(), "seen_step": self._scores.seen_step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.scheduler.load_state_dict(state["scheduler"])
+        self._scores.seen_step = state["seen_step"]
+
+    def _decide(self, score: float) -> None:
+        self.scheduler.step(*[score] if isinstance(self.scheduler, ReduceLROnPlateau) else [])

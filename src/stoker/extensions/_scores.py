@@ -1,0 +1,157 @@
+"""Following one key of the log: each new score exactly once, and the best so far."""
+
+import difflib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from stoker._basics import processes
+from stoker._history.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    MissingKeyError,
+    require_choice,
+    suggest,
+    warn,
+)
+from stoker._training.extension import TrainingExtension
+from stoker.extensions._validation import Validation
+
+if TYPE_CHECKING:
+    from stoker._training.main_loop import MainLoop
+
+
+class Scores:
+    """The values of one key, as they arrive. For the key `None`, none ever does."""
+
+    def __init__(self, key: Any) -> None:
+        if not isinstance(key, str | None):
+            raise InvalidTypeError(f"key is a key of the log, such as 'valid/loss', not {key!r}.")
+        self.key = key
+        self.seen_step: int | None = None
+        self._warned = False
+
+    def take(self, loop: "MainLoop") -> float | None:
+        """The current row's score, unless it has been taken already."""
+        step, row = loop.log._step, loop.log.current_row
+        if step == self.seen_step or self.key not in row:
+            return None
+        if isinstance(score := row[self.key], str):
+            raise InvalidTypeError(f"{self.key!r} holds text, so it cannot be used as a score.")
+        self.seen_step = step
+        return score
+
+    def require_plausible(self, loop: "MainLoop", owner: str, *, finished: bool = False) -> None:
+        """Raise as soon as it is clear that the key is misspelt. A rare key is only warned of."""
+        if self.key is None or self.seen_step is not None:
+            return
+        if not loop.log._step or not processes.is_main():
+            return
+        prefix = self.key.partition("/")[0]
+        sources = [one for one in loop.extensions if isinstance(one, Validation)]
+        pending = [one.name for one in sources if one._scored_step is None]
+        keys = loop.log.keys()
+        if self.key in keys or (prefix in pending and not finished):
+            return
+        misspelt = any(self._resembles(key) for key in keys)
+        message = (
+            f"{owner} follows {self.key!r}, which is not in the log. {suggest(self.key, keys)}"
+        )
+        if misspelt or finished:
+            raise MissingKeyError(message)
+        if not pending and not self._warned:
+            self._warned = True
+            warn(message)
+
+    def _resembles(self, key: str) -> bool:
+        own, other = self.key.split("/"), key.split("/")
+        without_group = (own[0], own[-1]) == (other[0], other[-1]) or own == other[1:]
+        return without_group or difflib.SequenceMatcher(None, self.key, key).ratio() >= 0.8
+
+
+class Best(Scores):
+    """The best score so far. One that is not finite never wins.
+
+    Attributes:
+        since: how many scores have come after the best.
+    """
+
+    def __init__(self, key: str, mode: str | None, min_delta: float = 0) -> None:
+        super().__init__(key)
+        self.mode = mode or _default_mode(key)
+        require_choice("mode", self.mode, ("min", "max"))
+        if not min_delta >= 0:
+            raise InvalidValueError(f"min_delta is a size, zero or more, not {min_delta!r}.")
+        self.min_delta = min_delta
+        self.value: float | None = None
+        self.step: int | None = None
+        self.since = 0
+
+    def offer(self, score: float, loop: "MainLoop") -> bool:
+        """Whether `score` is the new best."""
+        sign = 1 if self.mode == "max" else -1
+        better = self.value is None or sign * (score - self.value) > self.min_delta
+        if not (math.isfinite(score) and better):
+            self.since += 1
+            return False
+        status = loop.log.status
+        self.value, self.step, self.since = score, status["iterations_done"], 0
+        if not self.min_delta:
+            in_epoch = status["epochs_done"] + bool(status["batches_in_epoch"])
+            entry = {"value": score, "step": self.step, "epoch": in_epoch, "mode": self.mode}
+            status["best"] = status.get("best", {}) | {self.key: entry}
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("key", "mode", "seen_step", "value", "step", "since")
+        return {name: getattr(self, name) for name in names}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """False if the state is that of another key or mode, whose best means nothing here."""
+        if same := (state["key"], state["mode"]) == (self.key, self.mode):
+            vars(self).update(state)
+        return same
+
+
+def _default_mode(key: str) -> str:
+    words = str(key).replace("_", "/").split("/")
+    if words[-1] == "elbo":
+        return "max"
+    if "loss" in words:
+        return "min"
+    raise InvalidValueError(
+        f"Stoker cannot tell whether a higher or a lower {key!r} is better. "
+        "Pass mode='max' or mode='min'."
+    )
+
+
+class Decider(TrainingExtension, ABC):
+    """Acts on each new score while the model still has the weights that earned it.
+
+    It looks again before the next step, for a score that a later extension in the list wrote.
+    """
+
+    _scores: Scores
+
+    @abstractmethod
+    def _decide(self, score: float) -> None: ...
+
+    def _look(self, *_: Any) -> None:
+        if (score := self._scores.take(self.main_loop)) is not None:
+            self._decide(score)
+
+    def before_epoch(self) -> None:
+        self._look()
+        self._scores.require_plausible(self.main_loop, self.name)
+
+    def _conclude(self) -> None:
+        self._look()
+        self._scores.require_plausible(self.main_loop, self.name, finished=True)
+
+    def after_batch(self, batch: Any) -> None:
+        self._look()
+        if self._scores.seen_step is None and "train/loss" in self.main_loop.log.current_row:
+            self._scores.require_plausible(self.main_loop, self.name)  # a stream has no epochs
+
+    before_batch = after_epoch = after_training = _look

@@ -1,0 +1,118 @@
+"""Ending a run, and knowing its best score."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from stoker._basics.modules import load_plain_state_dict, plain_state_dict
+from stoker._history.errors import require_count
+from stoker._training.triggers import SimpleExtension
+from stoker.extensions._scores import Best, Decider
+
+
+class FinishAfter(SimpleExtension):
+    """Stops the run when a trigger fires, as in `FinishAfter(after_n_epochs=5)`."""
+
+    def do(self, which_callback: str, *args: Any) -> None:
+        self.main_loop.request_stop(f"{self.name} fired in {which_callback}")
+
+
+class TrackTheBest(Decider):
+    """Logs the best value of `key` so far as `best/<key>`, and in `log.status["best"][key]`.
+
+    Args:
+        mode: `"min"` or `"max"`. It is needed unless the key is a loss.
+    """
+
+    _scores: Best
+
+    def __init__(self, key: str, mode: str | None = None, *, name: str | None = None) -> None:
+        super().__init__(name)
+        self._scores = Best(key, mode)
+
+    @property
+    def best(self) -> float | None:
+        """The best score so far."""
+        return self._scores.value
+
+    @property
+    def best_step(self) -> int | None:
+        """The step that earned it."""
+        return self._scores.step
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._scores.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._scores.load_state_dict(state)
+
+    def _decide(self, score: float) -> None:
+        self._scores.offer(score, self.main_loop)
+        if self.best is not None:
+            self.main_loop.log.current_row[f"best/{self._scores.key}"] = self.best
+
+
+class EarlyStopping(TrackTheBest):
+    """Stops the run once `patience` scores in a row have not beaten the best. NaN never does.
+
+    Args:
+        mode: `"min"` or `"max"`. It is needed unless the key is a loss.
+        min_delta: a score must beat the best by more than this.
+        restore_best: however the run finishes, the model ends with the best score's weights. The
+            final checkpoint keeps the last ones, so that the run can go on.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        patience: int,
+        mode: str | None = None,
+        min_delta: float = 0,
+        restore_best: bool = False,
+        *,
+        name: str | None = None,
+    ) -> None:
+        Decider.__init__(self, name)
+        self._scores = Best(key, mode, min_delta)
+        self.patience = require_count("patience", patience, least=0)
+        self.restore_best = restore_best
+        self._best_weights: dict[str, Any] | None = None
+        self._last_weights: dict[str, Any] | None = None
+
+    def before_training(self) -> None:
+        # A second run() goes on from the last weights, which the optimizer's state belongs to.
+        if self._last_weights is not None:
+            load_plain_state_dict(self.main_loop.algorithm.model, self._last_weights)
+            self._last_weights = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._scores.state_dict(), "weights": self._best_weights}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._scores.load_state_dict(state["best"]) and state["weights"] is not None:
+            self._best_weights = _on_host(state["weights"])
+
+    def _decide(self, score: float) -> None:
+        loop, best = self.main_loop, self._scores
+        if best.offer(score, loop):
+            self._best_weights = self._copy_weights() if self.restore_best else None
+        elif best.since >= self.patience:
+            loop.request_stop(f"{best.key} has not improved for {best.since} scores")
+
+    def _conclude(self) -> None:
+        super()._conclude()
+        if self.restore_best and self._best_weights is not None:
+            self._last_weights = self._copy_weights()
+            load_plain_state_dict(self.main_loop.algorithm.model, self._best_weights)
+
+    def _copy_weights(self) -> dict[str, Any]:
+        return _on_host(plain_state_dict(self.main_loop.algorithm.model))
+
+
+def _on_host(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        for name, value in state.items()
+    }
