@@ -107,6 +107,21 @@ class History(ABC):
         """Write the table of `to_csv` as Parquet. This needs pyarrow."""
         export_run(self, path, "parquet")
 
+    def plot(self, *keys: str) -> Any:
+        """A Plotly figure of `keys`, by default of the loss and the metrics.
+
+        A name without its source, such as `"loss"`, draws batch, train and valid together.
+        Long curves are thinned, but keep their spikes. Needs the `view` extra.
+        """
+        from stoker._history.notebook import curves_figure
+
+        return curves_figure(self, keys)
+
+    def _repr_html_(self) -> str:
+        from stoker._history.notebook import summary_html
+
+        return summary_html(self)
+
     def _entry(self, name: str, default: Any = None) -> Any:
         """One JSON entry of the table `run`."""
         rows = self._query("SELECT json FROM run WHERE name = ?", (name,))
