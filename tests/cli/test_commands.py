@@ -153,6 +153,13 @@ def test_compare_shows_only_what_differs(runs, stoker):
     assert "mlp" not in compared.out
 
 
+def test_a_recorded_setting_that_repeats_the_config_is_shown_once(tmp_path, stoker):
+    for rate in (1, 2):
+        with writing(tmp_path / str(rate), {"lr": rate}) as log:
+            log._set_entry("settings", {"optimizer": {"lr": rate, "momentum": rate}})
+    assert stoker("compare", ".", "--json").json["differing"] == ["lr", "optimizer.momentum"]
+
+
 @pytest.mark.parametrize("command", ["ls", "compare"])
 def test_a_narrow_terminal_cuts_no_number(runs, stoker, monkeypatch, command):
     for name, value in {"COLUMNS": "50", "FORCE_COLOR": "1", "TERM": "xterm"}.items():

@@ -32,6 +32,8 @@ def runs(tmp_path_factory):
     values = [1 + step % 7 / 100 for step in range(50_000)]
     values[31_336], values[40_000] = 9.0, math.nan
     write_series(root / "long", values)
+    with writing(root / "tall") as log:
+        add_epoch(log, {"train/loss": 2}, steps=200, loss=lambda step: 400 if step == 150 else 1)
     return root
 
 
@@ -109,13 +111,13 @@ def test_one_run_shows_findings_curves_marks_layers_and_time(address, open_page)
 
 def test_comparing_sorting_and_filtering_are_held_by_the_address(address, open_page):
     page = settle(open_page(f"{address}#run=a"))
-    assert names(page) == ["a", "b", "broken", "long"]
+    assert names(page) == ["a", "b", "broken", "long", "tall"]
     expect(page.locator('tr[data-name="broken"]')).to_contain_text("damaged")
     page.get_by_label("Overlay b", exact=True).click()
     assert {"a valid/loss", "b valid/loss"} <= drawn(page).keys()
 
     page.get_by_title("best:valid/loss").click()
-    assert names(page) == ["b", "a", "broken", "long"]
+    assert names(page) == ["b", "a", "broken", "long", "tall"]
     page.get_by_title("rate", exact=True).click(click_count=2)
     assert names(page)[:2] == ["a", "b"]
     for words, left in [("damaged", ["broken"]), ("accuracy>0.7", ["b"]), ("rate<0.01", ["b"])]:
@@ -156,6 +158,15 @@ def test_a_spike_survives_thinning_and_zooming_fetches_the_detail(address, open_
     page.locator(f"{LOSS} .nsewdrag").first.dblclick()
     expect(page.locator("#reset")).to_be_hidden()
     assert x_range(page)[1] > 50_000
+
+
+def test_a_spike_too_high_for_the_other_curves_is_marked_with_its_value(address, open_page):
+    page = open_page(f"{address}#run=tall")
+    assert list(drawn(page)["marks"]) == [150]
+    assert page.eval_on_selector(LOSS, "plot => plot.layout.yaxis.range[1]") < 3
+    expect(page.locator(f"{LOSS} .textpoint")).to_have_text("400")
+    drag(page, 0.6, 0.9)
+    assert settle(page).eval_on_selector(LOSS, "plot => plot.layout.yaxis.range[1]") > 400
 
 
 def test_it_follows_a_run_from_an_empty_folder_and_keeps_the_zoom(tmp_path, serve, open_page):

@@ -52,7 +52,7 @@ Folder = Annotated[
     ),
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
-Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")]
+Runs = Annotated[list[str], typer.Argument(metavar="RUN", help="Runs, or folders of runs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for other programs.")]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 

@@ -58,18 +58,17 @@ def charts(keys: Iterable[str]) -> dict[str, list[Line]]:
     order = {source: place for place, source in enumerate([*sources, ""])}
     return {
         title: sorted(grouped[title], key=lambda line: order[line.source])
-        for title in sorted(grouped, key=lambda title: (chart_rank(title), title))
+        for title in sorted(grouped, key=lambda title: (chart_rank(title, grouped), title))
     }
 
 
-def chart_rank(title: str) -> int:
-    """0 to 2 for charts that most people want, 3 and 4 for the details."""
-    group, slash, _ = title.partition("/")
+def chart_rank(title: str, titles: Iterable[str]) -> int:
+    """A chart's place among `titles`: 0 and 1 are the scores, 2 the rest, 3 the details."""
     if title == "loss":
         return 0
-    if slash and group in ("metric", "loss", "info", "time"):
-        return {"metric": 1, "loss": 3, "info": 4, "time": 4}[group]
-    return 2
+    if title.startswith("loss/"):  # a loss's only term would repeat the loss
+        return 1 if sum(other.startswith("loss/") for other in titles) > 1 else 3
+    return 1 if title.startswith("metric/") else 3 if title.startswith(("info/", "time/")) else 2
 
 
 def _data_sets(keys: list[str]) -> list[str]:

@@ -19,6 +19,7 @@ from stoker._history.values import flatten
 Summary = dict[str, Any]
 
 _OF_KEY = "FROM points WHERE key_id = (SELECT id FROM keys WHERE key = ?)"
+_DERIVED_SETTINGS = ("base_lrs", "length in batches")
 _BLANK: Summary = dict.fromkeys(("state", "error", "step", "epoch", "progress", "seconds"))
 
 
@@ -105,11 +106,21 @@ def resumes(starts: Sequence[Mapping[str, Any]], step: int) -> list[int]:
 
 
 def differing_settings(summaries: Iterable[Summary]) -> list[str]:
-    """The names of the settings on which the readable runs do not all agree."""
+    """The names of the settings on which the readable runs do not all agree.
+
+    `optimizer.lr` is left out where it only repeats the config's `lr`.
+    """
     settings = [one["settings"] for one in summaries if one["state"] != "damaged"]
-    names = dict.fromkeys(name for one in settings for name in one)
     # By repr, under which NaN equals itself and True differs from 1.
-    return [name for name in names if len({repr(one.get(name, ...)) for one in settings}) > 1]
+    columns = {
+        name: [repr(one.get(name, ...)) for one in settings]
+        for name in dict.fromkeys(name for one in settings for name in one)
+    }
+    return [
+        name
+        for name, values in columns.items()
+        if len(set(values)) > 1 and values != columns.get(name.partition(".")[2])
+    ]
 
 
 def all_scores(summaries: Iterable[Summary]) -> list[str]:
@@ -167,9 +178,16 @@ def _scores(history: History, tracked: Mapping[str, Any]) -> dict[str, Summary]:
 
 def _settings(history: History) -> dict[str, Any]:
     """The user's config, then what Stoker noted by itself, such as the learning rate."""
-    noted = {name: v for name, v in history._entry("settings", {}).items() if name != "config"}
-    config = flatten(history.config)
-    return config | {name: v for name, v in flatten(noted).items() if name not in config}
+    settings, noted = flatten(history.config), history._entry("settings", {})
+    noted.pop("config", None)
+    if (shapes := noted.pop("model", None)) and None not in shapes.values():
+        settings.setdefault("model.parameters", sum(map(math.prod, shapes.values())))
+    for section, values in noted.items():
+        for name, value in values.items():
+            # Options that are off, or follow from others, would crowd out those that matter.
+            if value is not None and value is not False and name not in _DERIVED_SETTINGS:
+                settings.setdefault(f"{section}.{name}", value)
+    return settings
 
 
 def _time_split(profile: Mapping[str, Any]) -> Summary:

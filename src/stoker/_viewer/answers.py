@@ -61,6 +61,7 @@ def run_answer(history: History) -> dict[str, Any]:
     """All about one run but its curves and heat maps, which this names."""
     run, status = details(history), history.status
     numbers = number_keys(history)
+    drawn = charts(numbers)
     texts = sorted(set(visible(history.keys())) - set(numbers))
     clock = history._query("SELECT step, seconds FROM clock WHERE step > 0 ORDER BY step")
     epochs = [(step, epoch) for epoch, step in history._epoch_ends().items()]
@@ -71,8 +72,12 @@ def run_answer(history: History) -> dict[str, Any]:
         "resumes": resumes(run["starts"], status["iterations_done"]),
         "axes": {"epoch": _some(epochs), "time": _some(clock)},
         "charts": [
-            {"title": title, "rank": chart_rank(title), "lines": [one._asdict() for one in lines]}
-            for title, lines in charts(numbers).items()
+            {
+                "title": title,
+                "rank": chart_rank(title, drawn),
+                "lines": [one._asdict() for one in lines],
+            }
+            for title, lines in drawn.items()
         ],
         "maps": list(dict.fromkeys(found[0] for key in numbers if (found := layer_of(key)))),
         "texts": [{"key": key, "values": _newest_texts(history, key)} for key in texts],

@@ -7,7 +7,6 @@ const DETAIL_RANK = 3;
 const DASHES = ["solid", "dash", "dashdot", "longdash"];
 
 const linesOf = (run, title) => run.detail.charts.find((chart) => chart.title === title)?.lines ?? [];
-const isNumber = (value) => typeof value === "number";
 
 function allSources() {
   const lines = shown.flatMap((run) => run.detail.charts.flatMap((chart) => chart.lines));
@@ -28,7 +27,7 @@ function inView(run, points) {
   return points.slice(Math.max(0, place(first) - 1), place(last + 1) + 1);
 }
 
-function lineTraces({ run, key, source: from, points, means }, inBackground) {
+function lineTraces({ run, key, source: from, points, means, inBackground }) {
   const { color, dash } = lookOf(run, from);
   const trace = (some, opacity, width, style = {}) => ({
     type: "scatter",
@@ -64,7 +63,7 @@ function lineTraces({ run, key, source: from, points, means }, inBackground) {
 /** Events on the strip above a chart: each has an `x`, a `symbol`, a `color` and a `label`. */
 function marksOf(run, series) {
   const mark = (step, symbol, color, label, rule) => ({ run, step, x: toX(run, step), symbol, color, label, rule });
-  const { findings, resumes, checkpoints } = run.detail;
+  const { resumes, checkpoints } = run.detail;
   const ownColor = (other) => (shown.length > 1 ? run.color : other);
   const notFinite = series
     .filter((one) => one.run === run)
@@ -75,8 +74,37 @@ function marksOf(run, series) {
     ...resumes.map((step) => mark(step, "triangle-right", ownColor("muted"), "resumed", true)),
     ...(checkpoints.best == null ? [] : [mark(checkpoints.best, "star", ownColor("good"), `best checkpoint, by ${checkpoints.best_key}`)]),
     ...notFinite,
-    ...findings.map((one) => mark(one.step, "triangle-down", one.severity, `${one.severity}: ${one.code}`, one.step > 0)),
+    ...troubles(run).map((one) => mark(one.step, "triangle-down", one.severity, `${one.severity}: ${one.code}`, one.step > 0)),
   ];
+}
+
+/**
+ * A y range that leaves out the few batches that would flatten every other line, or null.
+ * Those batches are marked at the top instead. A zoomed or logarithmic chart shows everything.
+ */
+function usefulRange(series) {
+  if (view.log || currentZoom() || !series.some((one) => one.inBackground)) return null;
+  const ends = series.flatMap((one) => extent(one.points, one.inBackground ? 0.01 : 0));
+  const all = series.flatMap((one) => extent(one.points));
+  const [low, high] = [Math.min(...all), Math.max(...ends)];
+  const span = high - low;
+  return span > 0 && Math.max(...all) > high + 2 * span ? [low - 0.05 * span, high + 0.15 * span] : null;
+}
+
+/** A mark for the highest point of each stretch that leaves the top of the chart. */
+function overflowMarks({ run, key, source: from, points }, top) {
+  const peaks = [];
+  let previous = -Infinity;
+  points.forEach((point, n) => {
+    if (!(isNumber(point[1]) && point[1] > top)) return;
+    if (n - previous > points.length / 30) peaks.push(point);
+    else if (point[1] > peaks.at(-1)[1]) peaks[peaks.length - 1] = point;
+    previous = n;
+  });
+  return peaks.map(([step, value]) => ({
+    run, step, x: toX(run, step), symbol: "triangle-up", color: lookOf(run, from).color,
+    label: `${key} is ${formatNumber(value)}`, text: String(Number(value.toPrecision(2))),
+  }));
 }
 
 async function curveFigure(card) {
@@ -92,15 +120,24 @@ async function curveFigure(card) {
     .filter((one) => !one.error)
     .map((one) => ({ ...one, points: inView(one.run, one.points), means: one.means && inView(one.run, one.means) }));
   series.sort((a, b) => (b.source === "batch") - (a.source === "batch"));
+  for (const one of series) {
+    one.inBackground = one.source === "batch" && series.some((other) => other.run === one.run && other !== one);
+  }
 
   const range = xRange();
-  const marks = shown.flatMap((run) => marksOf(run, series)).filter(({ x }) => x >= range[0] && x <= range[1]);
-  const hasCompany = (one) => series.some((other) => other.run === one.run && other !== one);
-  const traces = series.flatMap((one) => lineTraces(one, one.source === "batch" && hasCompany(one)));
+  const upright = uprightZoom(card.title) ?? usefulRange(series);
+  const overflow = upright && !view.log ? series.flatMap((one) => overflowMarks(one, upright[1])) : [];
+  const marks = [...overflow, ...shown.flatMap((run) => marksOf(run, series))].filter(
+    ({ x }) => x >= range[0] && x <= range[1],
+  );
+  const traces = series.flatMap(lineTraces);
   traces.push({
     type: "scatter",
     meta: "marks",
-    mode: "markers",
+    mode: "markers+text",
+    text: marks.map(({ text }) => text ?? ""),
+    textposition: "bottom right",
+    textfont: { color: marks.map(({ color }) => themeColor(color)) },
     yaxis: "y2",
     cliponaxis: false,
     x: marks.map(({ x }) => x),
@@ -108,7 +145,7 @@ async function curveFigure(card) {
     marker: {
       symbol: marks.map(({ symbol }) => symbol),
       color: marks.map(({ color }) => themeColor(color)),
-      size: marks.map(({ symbol }) => (symbol === "x" ? 8 : 11)),
+      size: marks.map(({ symbol }) => (symbol === "x" || symbol === "triangle-up" ? 8 : 11)),
       line: { width: 0 },
       opacity: 1,
     },
@@ -118,7 +155,6 @@ async function curveFigure(card) {
     line: { color: themeColor(color), width: 1, dash: "dot" },
   }));
   const positive = series.some(({ points }) => points.some(([, value]) => value > 0));
-  const upright = uprightZoom(card.title);
   const scale = view.log && positive ? { type: "log", minorloglabels: "complete" } : { type: "linear" };
   Object.assign(card, { series, marks, range });
   return {
@@ -185,7 +221,7 @@ function drawLegend() {
   const key = (symbol, label) => make("span.muted", {}, make("i.symbol", {}, symbol), label);
   fill($("#legend"), [
     ...sources,
-    has((run) => run.findings.length) && key("▼", "finding"),
+    shown.some((run) => troubles(run).length) && key("▼", "finding"),
     has((run) => run.resumes.length) && key("►", "resumed"),
     has((run) => run.checkpoints.best != null) && key("★", "best"),
   ]);

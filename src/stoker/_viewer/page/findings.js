@@ -7,7 +7,8 @@ let allFindings = false;
 /** The doctor's findings, and what else the reader must know first: damage, a crash, a kill. */
 function troubles(run) {
   const found = run.detail?.findings ?? [];
-  const trouble = (code, message, fix) => [{ severity: "error", code, message, fix }, ...found];
+  const step = run.detail && run.step;
+  const trouble = (code, message, fix) => [{ severity: "error", code, message, fix, step }, ...found];
   if (run.unreadable) return trouble("damaged", run.unreadable);
   if (run.state === "dead") {
     return trouble("dead", "The process ended without notice.", "Run the same command again to go on.");

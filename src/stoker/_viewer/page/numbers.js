@@ -3,10 +3,11 @@
 
 const count = (number) => number.toLocaleString("en-US");
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const isNumber = (value) => typeof value === "number";
 const unique = (items) => [...new Set(items)];
 
 function formatNumber(value) {
-  if (typeof value !== "number") return value ?? "";
+  if (!isNumber(value)) return value ?? "";
   const size = Math.abs(value);
   if (size !== 0 && (size < 1e-3 || size >= 1e6)) return value.toExponential(2);
   return value.toFixed(size < 1e3 ? 4 : 1);
@@ -49,6 +50,13 @@ function spikes(points) {
     const around = [...values.slice(Math.max(0, n - 12), n), ...values.slice(n + 1, n + 13)];
     return n > 0 && (value > Math.max(...around) + margin || value < Math.min(...around) - margin);
   });
+}
+
+/** `[low, high]` of the finite values, without the share `trim` of them at each end. */
+function extent(points, trim = 0) {
+  const values = Float64Array.from(points.map(([, value]) => value).filter(isNumber)).sort();
+  const cut = Math.floor(trim * values.length);
+  return values.length ? [values[cut], values.at(-1 - cut)] : [];
 }
 
 /** A two-sided exponential mean over about `reach` points each way, so that it does not lag. */

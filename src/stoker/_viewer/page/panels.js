@@ -15,17 +15,24 @@ function textCards(run) {
   );
 }
 
-/** `[label, seconds, colour]`; extensions that took under 1% go together. */
+const EXTENSION_COLORS = ["run2", "run3", "run5", "run4"];
+
+/** The extensions that cost the chosen runs most, so that each has one colour in every bar. */
+function costlyExtensions() {
+  const spent = shown.flatMap((run) => Object.entries(run.detail.time.extensions));
+  return unique(spent.sort((a, b) => b[1] - a[1]).map(([name]) => name)).slice(0, EXTENSION_COLORS.length);
+}
+
+/** The total, and `[label, seconds, colour]` for each part. */
 function timeParts({ training, read_data: reading, initialization, extensions }) {
-  const spent = Object.entries(extensions).sort((a, b) => b[1] - a[1]);
+  const [spent, costly] = [Object.entries(extensions), costlyExtensions()];
   const sum = (entries) => entries.reduce((total, [, seconds]) => total + seconds, 0);
   const total = training + reading + initialization + sum(spent);
-  const large = spent.filter(([, seconds]) => seconds >= total / 100).slice(0, 3);
   const parts = [
     ["training", training, "run0"],
     ["reading data", reading, "run1"],
-    ...large.map(([name, seconds], n) => [name, seconds, ["run2", "run3", "run5"][n]]),
-    [large.length ? "other extensions" : "extensions", sum(spent.slice(large.length)), "muted"],
+    ...costly.map((name, n) => [name, own(extensions, name) ?? 0, EXTENSION_COLORS[n]]),
+    ["other extensions", sum(spent.filter(([name]) => !costly.includes(name))), "muted"],
     ["starting", initialization, "line"],
   ];
   return { total, parts: parts.filter(([, seconds]) => seconds > 0) };

@@ -140,7 +140,7 @@ function drawTable(listing) {
   fill($("#runs tbody"), runs.slice(0, rowLimit).map(row));
 
   const some = runs.length < listing.runs.length ? `${count(runs.length)} of ` : "";
-  $("#run-count").textContent = `${some}${count(listing.runs.length)} · ${chosen} shown below`;
+  $("#run-count").textContent = `${some}${plural(listing.runs.length, "run")}, ${chosen} drawn`;
   $("#all-rows").hidden = runs.length <= rowLimit;
   $("#all-rows").textContent = `List all ${count(runs.length)} runs`;
   if ($("#filter").value !== view.filter) $("#filter").value = view.filter;
