@@ -1,0 +1,80 @@
+"""Findings as text and as HTML."""
+
+import html
+import textwrap
+from dataclasses import dataclass, field
+
+from stoker._history.findings import Finding
+from stoker._history.text import printable
+
+_WIDTH = 100
+_COLORS = {"error": "#d1242f", "warning": "#bf8700", "note": "#6e7781"}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `examine` found. Print it, or end a notebook cell with it.
+
+    Attributes:
+        findings: the most severe first.
+        unchecked: the reason for each check that could not be made, by its code or name.
+    """
+
+    findings: list[Finding]
+    unchecked: dict[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        parts = [self._headline(), *map(as_text, self.findings)]
+        return "\n\n".join(parts + [_wrapped(line, "") for line in self._gaps()])
+
+    def _repr_html_(self) -> str:
+        def escaped(text: str) -> str:
+            pieces = html.escape(printable(text)).split("`")
+            return "".join(f"<code>{p}</code>" if i % 2 else p for i, p in enumerate(pieces))
+
+        parts = [f"<p><b>{self._headline()}</b></p>"]
+        parts += [
+            f'<div style="border-left:4px solid {_COLORS[one.severity]};padding-left:.8em;'
+            f'margin:.8em 0"><b>{escaped(_title(one))}</b><br>{escaped(one.message)}<br>'
+            f"<i>Fix:</i> {escaped(one.fix)}</div>"
+            for one in self.findings
+        ]
+        parts += [f'<p style="opacity:.7">{escaped(line)}</p>' for line in self._gaps()]
+        return f"<div>{''.join(parts)}</div>"
+
+    def _headline(self) -> str:
+        counts = {kind: sum(one.severity == kind for one in self.findings) for kind in _COLORS}
+        found = ", ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n)
+        caveat = " in what it could check" * bool(self.unchecked)
+        return f"The doctor found {found or 'nothing wrong' + caveat}."
+
+    def _gaps(self) -> list[str]:
+        names: dict[str, list[str]] = {}
+        for name, reason in self.unchecked.items():
+            names.setdefault(reason, []).append(name)
+        return [f"The doctor could not check {', '.join(v)}: {why}" for why, v in names.items()]
+
+
+def as_text(finding: Finding) -> str:
+    lines = [_wrapped(finding.message, "  "), _wrapped(f"Fix: {finding.fix}", "  ")]
+    return "\n".join([printable(_title(finding)), *lines])
+
+
+def _title(finding: Finding) -> str:
+    place = f" in `{finding.where}`" if finding.where else ""
+    time = f" at step {finding.step}" if finding.step else ""
+    return f"{finding.severity}: {finding.code}{place}{time}"
+
+
+def _wrapped(text: str, indent: str) -> str:
+    return "\n".join(
+        textwrap.fill(
+            line,
+            _WIDTH,
+            initial_indent=indent,
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for line in printable(text, lines=True).splitlines()
+    )
