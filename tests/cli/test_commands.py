@@ -194,6 +194,12 @@ def test_damage_of_any_kind_shows_and_hides_no_other_run(runs, stoker):
         assert name in shown.err
 
 
+def test_numbered_runs_are_listed_in_order(tmp_path, stoker):
+    for name in ("trial-10", "trial-9", "3"):
+        write_series(tmp_path / name, [])
+    assert [run["name"] for run in stoker("ls", "--json").json] == ["3", "trial-9", "trial-10"]
+
+
 def test_an_empty_folder_says_how_to_make_a_run(stoker):
     assert 'run_dir="runs/first"' in stoker("ls").out
     assert stoker("ls", "--json").json == []

@@ -25,7 +25,7 @@ def test_a_real_kernel_shows_the_summary_and_the_curves(tmp_path, monkeypatch):
         assert fact in summary["text/html"]
     figure = curves["application/vnd.plotly.v1+json"]
     assert [trace["name"] for trace in figure["data"]] == ["batch", "train", "valid", "valid"]
-    marks = {shape["x0"]: shape["label"]["text"] for shape in figure["layout"]["shapes"]}
+    marks = {note["x"]: note["text"] for note in figure["layout"]["annotations"][2:]}
     assert marks == {20: "resumed", 50: "loss-spike", 60: "best"}
 
 

@@ -57,9 +57,9 @@ def print_comparison(runs: Sequence[Summary], differing: Sequence[str]) -> None:
         heading = "\n".join(part for part in printable(name).rpartition(".")[::2] if part)
         columns.append(Column(heading, [text(value, "cyan", limit=40) for value in values]))
     keys = all_scores(runs)
-    for key in sorted(keys, key=lambda key: key.startswith("train/")):
-        last, *best = _score_columns(runs, key)
-        columns += [last] if key.startswith("train/") and _has_validation(keys) else [last, *best]
+    for key in keys:
+        last_only = key.startswith("train/") and not keys[0].startswith("train/")
+        columns += _score_columns(runs, key)[: 1 if last_only else 2]
     columns.append(Column("step", [text(score_text(run["step"])) for run in runs], right=True))
     columns.append(Column("state", [state_text(run) for run in runs]))
     print_table(console, columns)
@@ -68,14 +68,10 @@ def print_comparison(runs: Sequence[Summary], differing: Sequence[str]) -> None:
     _print_damage(console, runs)
 
 
-def _has_validation(keys: Sequence[str]) -> bool:
-    return any(not key.startswith("train/") for key in keys)
-
-
 def _leading_scores(runs: Sequence[Summary]) -> list[str]:
     """The scores that most runs have; those of a validation set come before training's."""
     shared = Counter(key for run in runs for key in run["scores"])
-    keys = sorted(all_scores(runs), key=lambda key: (-shared[key], key.startswith("train/")))
+    keys = sorted(all_scores(runs), key=lambda key: -shared[key])
     held_out = [key for key in keys if not key.startswith("train/")]
     # Training's loss is added if some run would show nothing otherwise.
     chosen = held_out[:_SCORES_LISTED] or keys[:_SCORES_LISTED]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 from rich.text import Text
@@ -37,7 +38,8 @@ def plot(
     marks = [*bad, *marks]
     finite = [value for _, value in points if math.isfinite(value)] or [0.0]
     low, high = min(finite), max(finite)
-    logarithmic = low > 0 and high > 30 * low
+    usual = [value for _, value in traces[-1].points if math.isfinite(value)] if traces else []
+    logarithmic = low > 0 and high > 10 * median(usual or finite)  # else the top trace lies flat
     scale = math.log if logarithmic else lambda value: value / 2  # halved, so spans stay finite
     bottom, span = scale(low), scale(high) - scale(low)
     end = max(1, *(step for step, _ in points), *(mark.step for mark in marks))

@@ -1,11 +1,13 @@
 """The pieces that all terminal output is made of. Users' text enters only through `text`."""
 
 import sys
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from stoker._history.summary import Summary
@@ -16,14 +18,15 @@ _STATE_STYLES = {"running": "cyan", "finished": "green", "interrupted": "yellow"
 _GAP = 2
 
 
-class Column(NamedTuple):
+@dataclass
+class Column:
     """A column of a table. Its heading may have several lines."""
 
     heading: str
     cells: Sequence[Text]
     right: bool = False
 
-    @property
+    @cached_property
     def width(self) -> int:
         headings = [text(line) for line in self.heading.split("\n")]
         return max(cell.cell_len for cell in [*headings, *self.cells])
@@ -77,22 +80,28 @@ def print_table(console: Console, columns: Sequence[Column], *, repeat: int = 1)
             tables.append(lead.copy())
         tables[-1].append(column)
     for number, table in enumerate(tables):
-        lines = _lines(table)
-        console.print(Text("\n" if number else "") + Text("\n").join(lines), soft_wrap=True)
+        console.line(bool(number))
+        console.print(Segments(_segments(console, table)), crop=False)
 
 
-def _lines(columns: Sequence[Column]) -> list[Text]:
+def _segments(console: Console, columns: Sequence[Column]) -> Iterator[Segment]:
     depth = max(column.heading.count("\n") + 1 if column.heading else 0 for column in columns)
-    lines = [Text() for _ in range(depth + len(columns[0].cells))]
-    for place, column in enumerate(columns):
+
+    def with_heading(column: Column) -> list[Text]:
         headings = ([""] * depth + column.heading.split("\n"))[-depth:] if depth else []
-        width = column.width
-        cells = [*(text(heading, "bold") for heading in headings), *column.cells]
-        for line, cell in zip(lines, cells, strict=True):
-            padding = " " * (width - cell.cell_len)
-            line.append(" " * _GAP * bool(place) + padding * column.right)
-            line.append_text(cell)
-            line.append(padding * (not column.right))
-    for line in lines:
-        line.rstrip()
-    return lines
+        return [*(text(heading, "bold") for heading in headings), *column.cells]
+
+    for row in zip(*map(with_heading, columns), strict=True):
+        spaces = 0  # held back until text follows, so that no line ends in them
+        for column, cell in zip(columns, row, strict=True):
+            padding = column.width - cell.cell_len
+            spaces += padding * column.right
+            if cell:
+                yield Segment(" " * spaces)
+                if cell.spans:
+                    yield from cell.render(console)
+                else:
+                    yield Segment(cell.plain, console.get_style(cell.style))
+                spaces = 0
+            spaces += _GAP + padding * (not column.right)
+        yield Segment.line()

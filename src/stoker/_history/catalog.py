@@ -1,6 +1,7 @@
 """Finding the runs under a folder, and reading many of them quickly."""
 
 import os
+import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,7 +34,7 @@ def find_runs(root: Path) -> dict[str, Path]:
         return {storable(root.name): root}
     if not os.access(root, os.R_OK | os.X_OK):
         raise RunFolderError(f"Cannot read the folder {root}. Check its permissions.")
-    return {storable(name): root / name for name in sorted(_walk(str(root), ""))}
+    return {storable(name): root / name for name in sorted(_walk(str(root), ""), key=_in_order)}
 
 
 def name_runs(folders: Iterable[Path]) -> dict[str, Path]:
@@ -41,6 +42,11 @@ def name_runs(folders: Iterable[Path]) -> dict[str, Path]:
     folders = list(folders)
     root = os.path.commonpath([folder.parent for folder in folders])
     return {storable(folder.relative_to(root).as_posix()): folder for folder in folders}
+
+
+def _in_order(name: str) -> list[str | int]:
+    """Sorts `trial-9` before `trial-10`."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split("([0-9]+)", name))]
 
 
 def _walk(folder: str, prefix: str) -> Iterator[str]:

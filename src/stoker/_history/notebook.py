@@ -1,6 +1,7 @@
 """A history in a notebook: its summary as HTML, and its curves as a Plotly figure."""
 
 import math
+import re
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -33,8 +34,8 @@ def summary_html(history: History) -> str:
         parts.append(
             f'<p style="border-left:3px solid {_SEVERITY_COLORS[found["severity"]]};'
             f'padding-left:.7em"><b>{found["severity"]}: {escape(found["code"] + place)}</b>, '
-            f"step {found['step']:,}<br>{escape(found['message'])}<br>"
-            f"<i>Fix:</i> {escape(found['fix'])}</p>"
+            f"step {found['step']:,}<br>{_prose(found['message'])}<br>"
+            f"<i>Fix:</i> {_prose(found['fix'])}</p>"
         )
     if summary["scores"]:
         parts.append("<table><tr><th></th><th>last</th><th>best</th><th>at step</th></tr>")
@@ -80,11 +81,15 @@ def curves_figure(history: History, keys: Sequence[str]) -> Any:
                 style = {"name": "not finite", "mode": "markers", "showlegend": False}
                 figure.add_scatter(x=bad, y=[top] * len(bad), marker=marker, **style, **cell)
     for step, text, color in _marks(history):
-        label = {"text": escape(text, quote=False), "textposition": "end", "yanchor": "top"}
-        figure.add_vline(step, line={"color": color, "dash": "dot", "width": 1}, label=label)
-    figure.update_xaxes(title_text="step", matches="x")
+        label = {"text": escape(text, quote=False), "textangle": -90, "font": {"color": color}}
+        figure.add_vline(step, line={"color": color, "dash": "dot", "width": 1}, annotation=label)
+    figure.update_xaxes(title_text="step", matches="x").update_layout(xaxis_matches=None)
     margin = {"l": 50, "r": 20, "t": 40, "b": 40}
     return figure.update_layout(template="plotly_white", height=60 + 300 * rows, margin=margin)
+
+
+def _prose(text: str) -> str:
+    return re.sub("`([^`\n]+)`", r"<code>\1</code>", escape(text))
 
 
 def _choose_charts(history: History, keys: Sequence[str]) -> dict[str, list[Line]]:

@@ -124,9 +124,10 @@ def differing_settings(summaries: Iterable[Summary]) -> list[str]:
 
 
 def all_scores(summaries: Iterable[Summary]) -> list[str]:
-    """The score keys of several runs, in the order in which one run's are shown."""
+    """The score keys of several runs: validation's first, as runs are compared by those."""
     keys = dict.fromkeys(key for one in summaries for key in one["scores"])
-    return list(dict.fromkeys([*score_keys(keys), *keys]))
+    ordered = dict.fromkeys([*score_keys(keys), *keys])
+    return sorted(ordered, key=lambda key: key.startswith("train/"))
 
 
 def score_text(value: float | str | None) -> str:

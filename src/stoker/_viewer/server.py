@@ -12,6 +12,7 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
@@ -90,7 +91,10 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
             Route("/data/curve", ranged(curve_answer)),
             Route("/data/layers", ranged(layers_answer)),
         ],
-        middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)],
+        middleware=[
+            Middleware(BaseHTTPMiddleware, dispatch=guard),
+            Middleware(GZipMiddleware, compresslevel=1),  # for a forwarded port on a slow line
+        ],
         exception_handlers={StokerError: _refusal},
     )
 

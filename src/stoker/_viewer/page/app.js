@@ -43,14 +43,18 @@ async function render() {
   $("#empty").hidden = listing.runs.length > 0;
   $("#runs").hidden = !listing.runs.length;
   if (!view.run && listing.runs.length) {
-    const newest = [...listing.runs].sort((a, b) => b.changed - a.changed).slice(0, source.live ? 4 : COLORS);
+    const newest = [...listing.runs]
+      .sort((a, b) => b.changed - a.changed)
+      .slice(0, source.live ? 4 : COLORS);
     view.run = listing.runs.filter((run) => newest.includes(run)).map((run) => run.name);
     writeAddress();
   }
   if (view.run) drawTable(listing);
 
   $("main").ariaBusy = true;
-  const chosen = await Promise.all(listing.runs.filter((run) => view.run.includes(run.name)).map(withDetail));
+  const chosen = await Promise.all(
+    listing.runs.filter((run) => view.run.includes(run.name)).map(withDetail),
+  );
   if (turn !== renders) return;
   shown = chosen.filter((run) => run.detail);
   $("#none-chosen").hidden = chosen.length > 0 || !listing.runs.length;
@@ -90,7 +94,8 @@ async function follow() {
   }
 }
 
-for (const button of $("#axis").children) button.onclick = () => changeView({ x: button.value, zoom: [] });
+for (const button of $("#axis").children)
+  button.onclick = () => changeView({ x: button.value, zoom: [] });
 $("#log").onclick = () => changeView({ log: !view.log, y: [] });
 $("#smooth").oninput = (event) => changeView({ smooth: Number(event.target.value) });
 $("#reset").onclick = resetZoom;

@@ -4,7 +4,8 @@
 const touchScreen = matchMedia("(pointer: coarse)");
 let touchZoom = false;
 
-const hasAxis = (axis) => axis === "step" || shown.every((run) => !run.step || run.detail.axes[axis].length > 1);
+const hasAxis = (axis) =>
+  axis === "step" || shown.every((run) => !run.step || run.detail.axes[axis].length > 1);
 const currentAxis = () => (hasAxis(view.x) ? view.x : "step");
 const currentZoom = () => (view.zoom.length && hasAxis(view.x) ? view.zoom : null);
 
@@ -23,7 +24,9 @@ function stepsInView(run) {
 }
 
 function xRange() {
-  const ends = shown.map((run) => toX(run, Math.max(run.step, ...run.detail.findings.map((one) => one.step))));
+  const ends = shown.map((run) =>
+    toX(run, Math.max(run.step, ...run.detail.findings.map((one) => one.step))),
+  );
   const end = Math.max(...ends) || 1;
   return currentZoom() ?? [-0.012 * end, 1.015 * end];
 }
@@ -37,9 +40,13 @@ function describeX(x) {
 function timeTicks([from, to]) {
   const gaps = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200];
   if (to - from < 4) return { ticksuffix: "s" };
-  const gap = gaps.find((one) => (to - from) / one <= 6) ?? 86400 * Math.ceil((to - from) / 6 / 86400);
+  const gap =
+    gaps.find((one) => (to - from) / one <= 6) ?? 86400 * Math.ceil((to - from) / 6 / 86400);
   const tickvals = Array.from({ length: 7 }, (_, n) => (Math.ceil(from / gap) + n) * gap);
-  return { tickvals, ticktext: tickvals.map((at) => (Math.abs(at) < 60 ? `${at}s` : formatDuration(at))) };
+  return {
+    tickvals,
+    ticktext: tickvals.map((at) => (Math.abs(at) < 60 ? `${at}s` : formatDuration(at))),
+  };
 }
 
 function axisStyle() {
@@ -51,7 +58,11 @@ function baseLayout(range) {
   return {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
-    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: themeColor("muted") },
+    font: {
+      family: getComputedStyle(document.body).fontFamily,
+      size: 11,
+      color: themeColor("muted"),
+    },
     showlegend: false,
     // On a touch screen a drag scrolls the page, unless the reader asks otherwise.
     dragmode: touchScreen.matches && !touchZoom ? false : "zoom",
@@ -62,7 +73,9 @@ function baseLayout(range) {
 const resetZoom = () => changeView({ zoom: [], y: [] });
 
 function uprightZoom(title) {
-  const parts = view.y.map((entry) => entry.split(":")).find((all) => all.slice(2).join(":") === title);
+  const parts = view.y
+    .map((entry) => entry.split(":"))
+    .find((all) => all.slice(2).join(":") === title);
   const range = parts?.slice(0, 2).map(Number);
   return range && range[0] < range[1] ? range : null;
 }
@@ -75,7 +88,11 @@ function zoomed(title, event) {
   const [x, y] = [rangeOf("xaxis"), rangeOf("yaxis")];
   if (!x && !y) return;
   const others = view.y.filter((entry) => entry.split(":").slice(2).join(":") !== title);
-  changeView({ x: currentAxis(), zoom: x || view.zoom, y: y ? [...others, `${y.join(":")}:${title}`] : view.y });
+  changeView({
+    x: currentAxis(),
+    zoom: x || view.zoom,
+    y: y ? [...others, `${y.join(":")}:${title}`] : view.y,
+  });
 }
 
 /** A card with a plot. `figure(card)` gives its traces and layout, or a `message` to show. */
@@ -87,7 +104,13 @@ class ChartCard {
     this.plot = make("div.plot");
     this.message = make("p.message.muted", { hidden: "" });
     this.heading = make("div.bar", {}, make("h3", { title }, title));
-    this.element = make("div.chart.card", { "data-title": title }, this.heading, this.plot, this.message);
+    this.element = make(
+      "div.chart.card",
+      { "data-title": title },
+      this.heading,
+      this.plot,
+      this.message,
+    );
     this.plot.onpointerleave = hideTooltip;
     this.sight = new IntersectionObserver(
       (entries) => {
@@ -96,7 +119,9 @@ class ChartCard {
       },
       { rootMargin: "400px" },
     );
-    this.size = new ResizeObserver(() => this.width && this.width !== this.plot.clientWidth && this.draw());
+    this.size = new ResizeObserver(
+      () => this.width && this.width !== this.plot.clientWidth && this.draw(),
+    );
     this.sight.observe(this.element);
     this.size.observe(this.element);
   }
@@ -113,7 +138,12 @@ class ChartCard {
     if (traces) {
       const isNew = !this.plot.on;
       this.width = this.plot.clientWidth;
-      const config = { displayModeBar: false, doubleClick: false, showTips: false, showAxisRangeEntryBoxes: false };
+      const config = {
+        displayModeBar: false,
+        doubleClick: false,
+        showTips: false,
+        showAxisDragHandles: false,
+      };
       const drawn = Plotly.react(this.plot, traces, { ...layout, width: this.width }, config);
       if (isNew) {
         this.plot.on("plotly_relayout", (event) => zoomed(this.title, event));
@@ -141,7 +171,9 @@ class CardGrid {
     this.element = element;
     this.makeCard = makeCard;
     this.cards = new Map();
-    addEventListener("beforeprint", () => this.cards.forEach((card) => card.stale && card.draw(true)));
+    addEventListener("beforeprint", () =>
+      this.cards.forEach((card) => card.stale && card.draw(true)),
+    );
   }
 
   show(titles) {

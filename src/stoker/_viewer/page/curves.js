@@ -6,7 +6,8 @@ const DENSE = 60; // more points than this get smoothing, and no dots
 const DETAIL_RANK = 3;
 const DASHES = ["solid", "dash", "dashdot", "longdash"];
 
-const linesOf = (run, title) => run.detail.charts.find((chart) => chart.title === title)?.lines ?? [];
+const linesOf = (run, title) =>
+  run.detail.charts.find((chart) => chart.title === title)?.lines ?? [];
 
 function allSources() {
   const lines = shown.flatMap((run) => run.detail.charts.flatMap((chart) => chart.lines));
@@ -15,9 +16,14 @@ function allSources() {
 
 /** Colour tells runs apart and dashes tell sources apart; for one run alone, colour does both. */
 function lookOf(run, from) {
-  const heldOut = allSources().filter((one) => one !== "batch" && one !== "train").indexOf(from);
+  const heldOut = allSources()
+    .filter((one) => one !== "batch" && one !== "train")
+    .indexOf(from);
   if (shown.length === 1) return { color: `run${(heldOut + 1) % COLORS}`, dash: "solid" };
-  return { color: run.color, dash: from === "train" ? "dot" : DASHES[Math.max(0, heldOut) % DASHES.length] };
+  return {
+    color: run.color,
+    dash: from === "train" ? "dot" : DASHES[Math.max(0, heldOut) % DASHES.length],
+  };
 }
 
 /** The points in view, and one more on each side. */
@@ -48,33 +54,70 @@ function lineTraces({ run, key, source: from, points, means, inBackground }) {
 
   // Dots show what a faint line would hide: a spike of one step, or a value between two gaps.
   const finite = points.filter(([, value]) => isNumber(value));
-  const lonely = points.filter(([, value], n) => isNumber(value) && !isNumber(points[n - 1]?.[1]) && !isNumber(points[n + 1]?.[1]));
-  const dots = trace([...spikes(finite), ...lonely], 1, 0, { mode: "markers", marker, meta: "dots" });
+  const lonely = points.filter(
+    ([, value], n) =>
+      isNumber(value) && !isNumber(points[n - 1]?.[1]) && !isNumber(points[n + 1]?.[1]),
+  );
+  const dots = trace([...spikes(finite), ...lonely], 1, 0, {
+    mode: "markers",
+    marker,
+    meta: "dots",
+  });
   const faint = crowded ? 0.2 : 0.3;
-  if (!view.smooth || finite.length < 2) return [trace(points, inBackground ? 1.5 * faint : 1, 1.2), dots];
+  const noisy = finite.length > 1 && !/^batch\/lr(\/|$)/.test(key);
+  if (!view.smooth || !noisy)
+    return [trace(points, inBackground ? 1.5 * faint : 1, inBackground ? 1 : 1.6), dots];
 
   const basis = means ?? finite;
-  const values = smoothed(basis.map(([, value]) => value), (view.smooth ** 2 * basis.length) / 20);
+  const values = smoothed(
+    basis.map(([, value]) => value),
+    (view.smooth ** 2 * basis.length) / 20,
+  );
   const smooth = basis.map(([step], n) => [step, values[n]]);
   const [opacity, width] = inBackground ? [2 * faint, 1.2] : [1, 2];
-  return [trace(points, inBackground ? faint : 0.4, 1), dots, trace(smooth, opacity, width, { meta: "smoothed" })];
+  return [
+    trace(points, inBackground ? faint : 0.4, 1),
+    dots,
+    trace(smooth, opacity, width, { meta: "smoothed" }),
+  ];
 }
 
 /** Events on the strip above a chart: each has an `x`, a `symbol`, a `color` and a `label`. */
 function marksOf(run, series) {
-  const mark = (step, symbol, color, label, rule) => ({ run, step, x: toX(run, step), symbol, color, label, rule });
+  const mark = (step, symbol, color, label, rule) => ({
+    run,
+    step,
+    x: toX(run, step),
+    symbol,
+    color,
+    label,
+    rule,
+  });
   const { resumes, checkpoints } = run.detail;
   const ownColor = (other) => (shown.length > 1 ? run.color : other);
   const notFinite = series
     .filter((one) => one.run === run)
     .flatMap(({ key, points }) =>
-      points.filter(([, value]) => !isNumber(value)).map(([step, value]) => mark(step, "x", "error", `${key} is ${value}`)),
+      points
+        .filter(([, value]) => !isNumber(value))
+        .map(([step, value]) => mark(step, "x", "error", `${key} is ${value}`)),
     );
   return [
     ...resumes.map((step) => mark(step, "triangle-right", ownColor("muted"), "resumed", true)),
-    ...(checkpoints.best == null ? [] : [mark(checkpoints.best, "star", ownColor("good"), `best checkpoint, by ${checkpoints.best_key}`)]),
+    ...(checkpoints.best == null
+      ? []
+      : [
+          mark(
+            checkpoints.best,
+            "star",
+            ownColor("good"),
+            `best checkpoint, by ${checkpoints.best_key}`,
+          ),
+        ]),
     ...notFinite,
-    ...troubles(run).map((one) => mark(one.step, "triangle-down", one.severity, `${one.severity}: ${one.code}`, one.step > 0)),
+    ...troubles(run).map((one) =>
+      mark(one.step, "triangle-down", one.severity, `${one.severity}: ${one.code}`, one.step > 0),
+    ),
   ];
 }
 
@@ -88,7 +131,9 @@ function usefulRange(series) {
   const all = series.flatMap((one) => extent(one.points));
   const [low, high] = [Math.min(...all), Math.max(...ends)];
   const span = high - low;
-  return span > 0 && Math.max(...all) > high + 2 * span ? [low - 0.05 * span, high + 0.15 * span] : null;
+  return span > 0 && Math.max(...all) > high + 2 * span
+    ? [low - 0.05 * span, high + 0.15 * span]
+    : null;
 }
 
 /** A mark for the highest point of each stretch that leaves the top of the chart. */
@@ -102,8 +147,13 @@ function overflowMarks({ run, key, source: from, points }, top) {
     previous = n;
   });
   return peaks.map(([step, value]) => ({
-    run, step, x: toX(run, step), symbol: "triangle-up", color: lookOf(run, from).color,
-    label: `${key} is ${formatNumber(value)}`, text: String(Number(value.toPrecision(2))),
+    run,
+    step,
+    x: toX(run, step),
+    symbol: "triangle-up",
+    color: lookOf(run, from).color,
+    label: `${key} is ${formatNumber(value)}`,
+    text: String(Number(value.toPrecision(2))),
   }));
 }
 
@@ -111,22 +161,30 @@ async function curveFigure(card) {
   const lines = shown.flatMap((run) => linesOf(run, card.title).map((line) => ({ run, ...line })));
   // A source that is switched off still shows where it is all that a run has.
   const isOn = (line) => !view.hide.includes(line.source);
-  const wanted = lines.filter((line) => isOn(line) || lines.filter((one) => one.run === line.run).length === 1);
+  const wanted = lines.filter(
+    (line) => isOn(line) || lines.filter((one) => one.run === line.run).length === 1,
+  );
   const answers = await Promise.all(
     wanted.map(({ run, key }) => source.ask("curve", run, { key, ...stepsInView(run) })),
   );
   const series = wanted
     .map((line, n) => ({ ...line, ...answers[n] }))
     .filter((one) => !one.error)
-    .map((one) => ({ ...one, points: inView(one.run, one.points), means: one.means && inView(one.run, one.means) }));
+    .map((one) => ({
+      ...one,
+      points: inView(one.run, one.points),
+      means: one.means && inView(one.run, one.means),
+    }));
   series.sort((a, b) => (b.source === "batch") - (a.source === "batch"));
   for (const one of series) {
-    one.inBackground = one.source === "batch" && series.some((other) => other.run === one.run && other !== one);
+    one.inBackground =
+      one.source === "batch" && series.some((other) => other.run === one.run && other !== one);
   }
 
   const range = xRange();
   const upright = uprightZoom(card.title) ?? usefulRange(series);
-  const overflow = upright && !view.log ? series.flatMap((one) => overflowMarks(one, upright[1])) : [];
+  const overflow =
+    upright && !view.log ? series.flatMap((one) => overflowMarks(one, upright[1])) : [];
   const marks = [...overflow, ...shown.flatMap((run) => marksOf(run, series))].filter(
     ({ x }) => x >= range[0] && x <= range[1],
   );
@@ -150,12 +208,22 @@ async function curveFigure(card) {
       opacity: 1,
     },
   });
-  const shapes = marks.filter(({ rule }) => rule).map(({ x, color }) => ({
-    type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", opacity: 0.7,
-    line: { color: themeColor(color), width: 1, dash: "dot" },
-  }));
+  const shapes = marks
+    .filter(({ rule }) => rule)
+    .map(({ x, color }) => ({
+      type: "line",
+      x0: x,
+      x1: x,
+      yref: "paper",
+      y0: 0,
+      y1: 1,
+      layer: "below",
+      opacity: 0.7,
+      line: { color: themeColor(color), width: 1, dash: "dot" },
+    }));
   const positive = series.some(({ points }) => points.some(([, value]) => value > 0));
-  const scale = view.log && positive ? { type: "log", minorloglabels: "complete" } : { type: "linear" };
+  const scale =
+    view.log && positive ? { type: "log", minorloglabels: "complete" } : { type: "linear" };
   Object.assign(card, { series, marks, range });
   return {
     traces,
@@ -166,8 +234,20 @@ async function curveFigure(card) {
       margin: MARGIN,
       hovermode: false,
       shapes,
-      yaxis: { ...axisStyle(), ...scale, nticks: 7, domain: [0, 0.96], ...(upright ? { range: upright } : { autorange: true }) },
-      yaxis2: { overlaying: false, domain: [0.96, 1], range: [0, 1], visible: false, fixedrange: true },
+      yaxis: {
+        ...axisStyle(),
+        ...scale,
+        nticks: 7,
+        domain: [0, 0.96],
+        ...(upright ? { range: upright } : { autorange: true }),
+      },
+      yaxis2: {
+        overlaying: false,
+        domain: [0.96, 1],
+        range: [0, 1],
+        visible: false,
+        fixedrange: true,
+      },
     },
   };
 }
@@ -182,8 +262,16 @@ function curveTooltip(card, pointer) {
   card.plot.style.setProperty("--cursor", `${pointer.clientX - box.left}px`);
 
   const row = (color, run, label, value, step) =>
-    make("tr", {},
-      make("td", {}, make("i.dot", { style: `color:var(--${color})` }), shown.length > 1 && `${run.name} · `, label),
+    make(
+      "tr",
+      {},
+      make(
+        "td",
+        {},
+        make("i.dot", { style: `color:var(--${color})` }),
+        shown.length > 1 && `${run.name} · `,
+        label,
+      ),
       make("td.number", {}, make("b", {}, value)),
       make("td.number.muted", {}, count(step)),
     );
@@ -195,7 +283,9 @@ function curveTooltip(card, pointer) {
     if (!points.length || x > toX(run, run.step) + 7 * perPixel) continue;
     // Of the points under the pointer the highest is named, so that a spike is easy to hit.
     const distance = ([step]) => Math.max(Math.abs(toX(run, step) - x), 2 * perPixel);
-    const [step, value] = points.reduce((a, b) => ((distance(b) - distance(a) || a[1] - b[1]) < 0 ? b : a));
+    const [step, value] = points.reduce((a, b) =>
+      (distance(b) - distance(a) || a[1] - b[1]) < 0 ? b : a,
+    );
     rows.push(row(lookOf(run, name).color, run, name || key, formatNumber(value), step));
   }
   showTooltip(pointer, [make("b", {}, describeX(x)), make("table", {}, rows)]);
@@ -214,11 +304,24 @@ function drawLegend() {
     const style = `color:var(--${shown.length > 1 ? "text" : color})`;
     const sample = make("i.sample", { style, "data-dash": name === "batch" ? "faint" : dash });
     const onclick = () => changeView({ hide: toggled(view.hide, name) });
-    const attributes = { onclick, "aria-pressed": !view.hide.includes(name), "data-focus": name, title: "Show or hide" };
+    const attributes = {
+      onclick,
+      "aria-pressed": !view.hide.includes(name),
+      "data-focus": name,
+      title: "Show or hide",
+    };
     return make("button.plain", attributes, sample, name);
   });
   const has = (test) => shown.some((run) => test(run.detail));
   const key = (symbol, label) => make("span.muted", {}, make("i.symbol", {}, symbol), label);
+  const runs = shown.map((run) =>
+    make(
+      "button.plain",
+      { title: "Leave this run out", onclick: () => toggleRun(run.name) },
+      runLabel(run),
+    ),
+  );
+  fill($("#chosen"), shown.length > 1 ? runs : []);
   fill($("#legend"), [
     ...sources,
     shown.some((run) => troubles(run).length) && key("▼", "finding"),
@@ -228,7 +331,9 @@ function drawLegend() {
 }
 
 function drawCurves() {
-  const ranks = new Map(shown.flatMap((run) => run.detail.charts.map(({ title, rank }) => [title, rank])));
+  const ranks = new Map(
+    shown.flatMap((run) => run.detail.charts.map(({ title, rank }) => [title, rank])),
+  );
   const titles = [...ranks.keys()].sort((a, b) => ranks.get(a) - ranks.get(b) || byText(a, b));
   const main = titles.filter((title) => ranks.get(title) < DETAIL_RANK);
   const rest = main.length ? titles.length - main.length : 0;

@@ -40,7 +40,8 @@ const runLabel = (run) =>
   make("span.run-label", {}, make("i.dot", { style: `color:var(--${run.color})` }), run.name);
 
 /** Plotly reads labels as a small kind of HTML. */
-const plotlyText = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+const plotlyText = (text) =>
+  text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 
 function showTooltip(pointer, children) {
   const tip = $("#tooltip");

@@ -8,10 +8,17 @@ let allFindings = false;
 function troubles(run) {
   const found = run.detail?.findings ?? [];
   const step = run.detail && run.step;
-  const trouble = (code, message, fix) => [{ severity: "error", code, message, fix, step }, ...found];
+  const trouble = (code, message, fix) => [
+    { severity: "error", code, message, fix, step },
+    ...found,
+  ];
   if (run.unreadable) return trouble("damaged", run.unreadable);
   if (run.state === "dead") {
-    return trouble("dead", "The process ended without notice.", "Run the same command again to go on.");
+    return trouble(
+      "dead",
+      "The process ended without notice.",
+      "Run the same command again to go on.",
+    );
   }
   const explained = found.some((finding) => run.error?.includes(finding.message));
   return run.error && !explained ? trouble("failed", run.error) : found;
@@ -29,7 +36,11 @@ function zoomToStep(name, step) {
 
 function findingCard(run, finding, named) {
   const { severity, code, where, step, message, fix } = finding;
-  const zoom = { title: "Zoom to this step", "data-run": run.name, onclick: () => zoomToStep(run.name, step) };
+  const zoom = {
+    title: "Zoom to this step",
+    "data-run": run.name,
+    onclick: () => zoomToStep(run.name, step),
+  };
   return make(
     `article.finding.card.${severity}`,
     {},
@@ -63,7 +74,8 @@ function drawFindings(runs) {
   $("#findings").hidden = !runs.length;
   fill($("#findings"), [
     ...cards,
-    found.length > FINDINGS_SHOWN && make("button.plain.more", { onclick, "data-focus": "more" }, label),
+    found.length > FINDINGS_SHOWN &&
+      make("button.plain.more", { onclick, "data-focus": "more" }, label),
     !found.length && make("p.clean", {}, "No findings recorded."),
   ]);
 }

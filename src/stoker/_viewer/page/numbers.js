@@ -36,7 +36,10 @@ function firstAtLeast(items, value, measure) {
 
 /** Look `value` up in column `from` of rising pairs that start at 0; beyond them, the mean slope. */
 function interpolate(pairs, from, value) {
-  const place = Math.max(1, firstAtLeast(pairs, value, (pair) => pair[from]));
+  const place = Math.max(
+    1,
+    firstAtLeast(pairs, value, (pair) => pair[from]),
+  );
   const [a, b] = place < pairs.length ? [pairs[place - 1], pairs[place]] : [pairs[0], pairs.at(-1)];
   const share = (value - a[from]) / (b[from] - a[from] || 1);
   return a[1 - from] + share * (b[1 - from] - a[1 - from]);
@@ -45,10 +48,11 @@ function interpolate(pairs, from, value) {
 /** The points that stand far above or below all their neighbours. */
 function spikes(points) {
   const values = points.map(([, value]) => value);
-  const margin = (Math.max(...values) - Math.min(...values)) / 4;
+  const least = (Math.max(...values) - Math.min(...values)) / 5;
   return points.filter(([, value], n) => {
     const around = [...values.slice(Math.max(0, n - 12), n), ...values.slice(n + 1, n + 13)];
-    return n > 0 && (value > Math.max(...around) + margin || value < Math.min(...around) - margin);
+    const [low, high] = [Math.min(...around), Math.max(...around)];
+    return n > 0 && Math.max(value - high, low - value) > Math.max(least, 1.5 * (high - low));
   });
 }
 

@@ -19,12 +19,26 @@ function toggleRun(name) {
 
 /** Each column has an `id`, `value(run)` to sort and filter by, and `cell(run)` to show. */
 function tableColumns(listing) {
-  const column = (id, over, label, kind, value, cell = value) => ({ id, over, label, kind, value, cell });
+  const column = (id, over, label, kind, value, cell = value) => ({
+    id,
+    over,
+    label,
+    kind,
+    value,
+    cell,
+  });
   const setting = (name) => {
     const value = (run) => own(run.settings, name);
     const cell = (run) => make("span.clipped", { title: value(run) }, value(run) ?? "–");
     const cut = name.lastIndexOf(".");
-    return column(name, name.slice(0, Math.max(0, cut)), name.slice(cut + 1), "setting", value, cell);
+    return column(
+      name,
+      name.slice(0, Math.max(0, cut)),
+      name.slice(cut + 1),
+      "setting",
+      value,
+      cell,
+    );
   };
   const score = (key) => {
     const [set, ...rest] = key.replace("/metric/", "/").split("/");
@@ -48,14 +62,32 @@ function tableColumns(listing) {
     column("findings", "", "findings", "text", gravity, findingsCell),
     ...listing.scores.flatMap(score),
     ...listing.differing.map(setting),
-    column("step", "", "step", "number", (run) => run.step, (run) => run.step && count(run.step)),
-    column("time", "", "time", "number", (run) => run.seconds, (run) => formatDuration(run.seconds)),
+    column(
+      "step",
+      "",
+      "step",
+      "number",
+      (run) => run.step,
+      (run) => run.step && count(run.step),
+    ),
+    column(
+      "time",
+      "",
+      "time",
+      "number",
+      (run) => run.seconds,
+      (run) => formatDuration(run.seconds),
+    ),
   ];
 }
 
 function tick(label, checked, color, onclick) {
   const attributes = { role: "checkbox", "aria-checked": checked, "aria-label": label, onclick };
-  return make("button.tick", { ...attributes, "data-focus": label, style: `color:var(--${color})` });
+  return make("button.tick", {
+    ...attributes,
+    "data-focus": label,
+    style: `color:var(--${color})`,
+  });
 }
 
 function nameCell({ name }) {
@@ -83,24 +115,27 @@ const asNumber = (value) => (String(value ?? "").trim() === "" ? NaN : Number(va
 
 /** Every word must hold: `lr<0.01` or `size=64` of a column or setting, else text anywhere. */
 function matches(run, columns) {
-  return view.filter.toLowerCase().split(/\s+/).every((word) => {
-    const facts = Object.entries(run.settings);
-    const [, name, relation, wanted] = word.match(/^([^<>=]+)(<=|>=|<|>|=)(.+)$/) ?? [];
-    const named = [...facts, ...columns.map((column) => [column.id, column.value(run)])].filter(
-      ([id]) => id.toLowerCase().replace(/^.*[./]/, "") === name || id.toLowerCase() === name,
-    );
-    if (!named.length) {
-      const words = [run.name, run.state, ...facts.map(([, value]) => value)];
-      return words.some((text) => text.toLowerCase().includes(word));
-    }
-    const exact = named.filter(([id]) => id.toLowerCase() === name);
-    return (exact.length ? exact : named).some(([id, value]) => {
-      if (id.startsWith("best:") && !name.startsWith("best:")) return false;
-      const [a, b] = [asNumber(value), asNumber(wanted)];
-      const same = a === b || String(value).toLowerCase() === wanted;
-      return { "<": a < b, ">": a > b, "<=": a <= b, ">=": a >= b, "=": same }[relation];
+  return view.filter
+    .toLowerCase()
+    .split(/\s+/)
+    .every((word) => {
+      const facts = Object.entries(run.settings);
+      const [, name, relation, wanted] = word.match(/^([^<>=]+)(<=|>=|<|>|=)(.+)$/) ?? [];
+      const named = [...facts, ...columns.map((column) => [column.id, column.value(run)])].filter(
+        ([id]) => id.toLowerCase().replace(/^.*[./]/, "") === name || id.toLowerCase() === name,
+      );
+      if (!named.length) {
+        const words = [run.name, run.state, ...facts.map(([, value]) => value)];
+        return words.some((text) => text.toLowerCase().includes(word));
+      }
+      const exact = named.filter(([id]) => id.toLowerCase() === name);
+      return (exact.length ? exact : named).some(([id, value]) => {
+        if (id.startsWith("best:") && !name.startsWith("best:")) return false;
+        const [a, b] = [asNumber(value), asNumber(wanted)];
+        const same = a === b || String(value).toLowerCase() === wanted;
+        return { "<": a < b, ">": a > b, "<=": a <= b, ">=": a >= b, "=": same }[relation];
+      });
     });
-  });
 }
 
 /** Blanks and NaN go last either way. */
@@ -118,29 +153,50 @@ function drawTable(listing) {
   const columns = tableColumns(listing);
   const idOf = (column) => (column.kind === "setting" ? `setting:${column.id}` : column.id);
   const sortedBy = columns.find((column) => idOf(column) === view.sort) ?? columns[0];
-  const runs = sortedRuns(listing.runs.filter((run) => matches(run, columns)), sortedBy);
+  const runs = sortedRuns(
+    listing.runs.filter((run) => matches(run, columns)),
+    sortedBy,
+  );
 
   // The handler reads the table when clicked, as this element may outlive these rows.
-  const firstRows = () => [...$("#runs tbody").rows].slice(0, COLORS).map((row) => row.dataset.name);
+  const firstRows = () =>
+    [...$("#runs tbody").rows].slice(0, COLORS).map((row) => row.dataset.name);
   const chosen = listing.runs.filter((run) => view.run.includes(run.name)).length;
-  const all = tick(chosen ? "Clear all" : `Overlay the first ${COLORS}`, chosen ? "mixed" : false, "muted", () =>
-    changeView({ run: chosen ? [""] : ["", ...firstRows()].slice(runs.length ? 1 : 0) }),
+  const all = tick(
+    chosen ? "Clear all" : `Overlay the first ${COLORS}`,
+    chosen ? "mixed" : false,
+    "muted",
+    () => changeView({ run: chosen ? [""] : ["", ...firstRows()].slice(runs.length ? 1 : 0) }),
   );
   all.title = all.ariaLabel;
   const heading = (column) => {
     const direction = column === sortedBy ? (view.down ? "descending" : "ascending") : null;
     const onclick = () => changeView({ sort: idOf(column), down: direction === "ascending" });
     const attributes = { onclick, title: column.id, "data-focus": idOf(column) };
-    const button = make("button.plain", attributes, make("small", {}, column.over), make("span", {}, column.label));
-    return make(`th.${column.kind}`, { "aria-sort": direction }, column.kind === "name" && all, button);
+    const button = make(
+      "button.plain",
+      attributes,
+      make("small", {}, column.over),
+      make("span", {}, column.label),
+    );
+    return make(
+      `th.${column.kind}`,
+      { "aria-sort": direction },
+      column.kind === "name" && all,
+      button,
+    );
   };
   const row = (run) =>
-    make("tr", { "data-name": run.name }, columns.map((one) => make(`td.${one.kind}`, {}, one.cell(run))));
+    make(
+      "tr",
+      { "data-name": run.name },
+      columns.map((one) => make(`td.${one.kind}`, {}, one.cell(run))),
+    );
   fill($("#runs thead"), [make("tr", {}, columns.map(heading))]);
   fill($("#runs tbody"), runs.slice(0, rowLimit).map(row));
 
   const some = runs.length < listing.runs.length ? `${count(runs.length)} of ` : "";
-  $("#run-count").textContent = `${some}${plural(listing.runs.length, "run")}, ${chosen} drawn`;
+  $("#run-count").textContent = `${some}${count(listing.runs.length)} listed, ${chosen} drawn`;
   $("#all-rows").hidden = runs.length <= rowLimit;
   $("#all-rows").textContent = `List all ${count(runs.length)} runs`;
   if ($("#filter").value !== view.filter) $("#filter").value = view.filter;
