@@ -50,7 +50,7 @@ def _torch_generators() -> dict[str, Any]:
 
 
 def _numpy_state() -> Any:
-    """`np.random.get_state()` takes 40 µs, so its answer is kept while the raw state is the same."""
+    """`np.random.get_state()` takes 40 µs, so its answer is kept until the raw state changes."""
     global _numpy_cache
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:

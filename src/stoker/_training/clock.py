@@ -4,9 +4,11 @@ import time
 
 
 class Clock:
-    """Attributes:
-    seconds: as of the last `tick`, counted over all resumes. Timed triggers read this.
-    started_at: `seconds` when this `run()` began.
+    """Seconds of running.
+
+    Attributes:
+        seconds: as of the last step, counted over all resumes. Timed triggers read this.
+        started_at: `seconds` when this `run()` began.
     """
 
     def __init__(self) -> None:

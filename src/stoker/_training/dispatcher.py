@@ -34,10 +34,12 @@ def checked_extensions(extensions: Any) -> list[TrainingExtension]:
 
 
 class Dispatcher:
-    """Attributes:
-    named: the extensions in their list's order; a repeated name gets `#2`, `#3`, ...
-    seed: extensions draw from it, the step and their name, so that a resume draws the same.
-    generators: the data's own, which are shielded along with the global ones.
+    """One loop's extensions.
+
+    Attributes:
+        named: the extensions in their list's order; a repeated name gets `#2`, `#3`, ...
+        seed: extensions draw from it, the step and their name, so that a resume draws the same.
+        generators: the data's own, which are shielded along with the global ones.
     """
 
     def __init__(self, loop: "MainLoop") -> None:

@@ -32,9 +32,11 @@ _FLUSH_STEPS = 500
 
 
 class Lifecycle:
-    """Attributes:
-    delivered: the last step whose row has gone to `on_row`.
-    quiet: print nothing but warnings.
+    """Takes one loop through each call of `run()`.
+
+    Attributes:
+        delivered: the last step whose row has gone to `on_row`.
+        quiet: print nothing but warnings.
     """
 
     stream: DataStream
@@ -119,6 +121,7 @@ class Lifecycle:
         self.stream.source.resumable = self.keeper is not None
         self.stream.source.shows_progress = not self.quiet
         self.stepper = Stepper(algorithm, loop._recorder, loop.status)
+        self.stepper.quiet = self.quiet
         self.stopwatch = Stopwatch(loop.profile, device_of(algorithm.model))
         loop._recorder.shared = processes.count() > 1
         loop._dispatcher.generators = self.stream.source.generators
@@ -185,6 +188,7 @@ class Lifecycle:
             self._log._commit(wait=in_order)
 
     def _release(self) -> None:
+        self.stepper.close()
         self.stream.close()
         self._log._close_folder()
         self._loop._recorder.pending.clear()

@@ -56,7 +56,8 @@ class MainLoop:
         if not isinstance(algorithm, Algorithm):
             raise InvalidTypeError(
                 f"The first argument is an Algorithm, not a {type(algorithm).__name__}. Give the "
-                "model a loss and an optimizer: GradientDescent(Pipeline(model, evaluator), optimizer)."
+                "model a loss and an optimizer: "
+                "GradientDescent(Pipeline(model, evaluator), optimizer)."
             )
         require_batches(data, "training data")
         require_choice("resume", resume, ("auto", "override", "never"))

@@ -107,9 +107,12 @@ class SimpleExtension(TrainingExtension, ABC):
     def _fire(self, callback: str, *args: Any) -> None:
         due: list[tuple[Any, ...]] = []
         for condition in self._conditions:
-            if condition.callback == callback and self._holds(condition):
-                if not any(_same(condition.arguments, other) for other in due):
-                    due.append(condition.arguments)
+            if (
+                condition.callback == callback
+                and self._holds(condition)
+                and not any(_same(condition.arguments, other) for other in due)
+            ):
+                due.append(condition.arguments)
         for arguments in due:
             with self._watching(callback):
                 self.do(callback, *args, *arguments)

@@ -31,8 +31,8 @@ class LanguageModeling(Evaluator):
         if logits.shape[:-1] != batch["labels"].shape:
             raise InvalidValueError(
                 f"The logits have the shape {tuple(logits.shape)}, but labels of shape "
-                f"{tuple(batch['labels'].shape)} need (batch, length, vocabulary). Leave the labels "
-                "unshifted: they are usually a copy of input_ids."
+                f"{tuple(batch['labels'].shape)} need (batch, length, vocabulary). Leave the "
+                "labels unshifted: they are usually a copy of input_ids."
             )
         scores = logits[:, :-1].flatten(0, 1)
         try:
@@ -68,16 +68,16 @@ def _targets(batch: Any) -> Tensor:
 def call_with_mapping(model: nn.Module, batch: Mapping[str, Any], **kwargs: Any) -> Any:
     """Pass all but the labels by name; `input_ids` goes first if the model calls it otherwise."""
     inputs = {name: value for name, value in batch.items() if name != "labels"} | kwargs
-    if "input_ids" in inputs and _renames_input_ids(type(unwrap(model))):
+    if "input_ids" in inputs and _renames_input_ids(type(unwrap(model)).forward):
         return model(inputs.pop("input_ids"), **inputs)
     return model(**inputs)
 
 
 @functools.cache
-def _renames_input_ids(model_class: Any) -> bool:
+def _renames_input_ids(forward: Any) -> bool:
     try:
-        parameters = inspect.signature(model_class.forward).parameters
-    except (AttributeError, TypeError, ValueError):
+        parameters = inspect.signature(forward).parameters
+    except (TypeError, ValueError):
         return True
     positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return "input_ids" not in parameters and len(positional) > 1

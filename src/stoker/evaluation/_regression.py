@@ -18,7 +18,7 @@ from stoker.evaluation._evaluator import (
 
 
 def _matched(target: Tensor, prediction: Tensor) -> Tensor:
-    """`target` in the prediction's shape. The two never broadcast: (B,1) and (B,) would give (B,B)."""
+    """`target` in the prediction's shape, as broadcasting (B,1) with (B,) would give (B,B)."""
     if target.shape != prediction.shape:
         if target.squeeze().shape != prediction.squeeze().shape:
             raise InvalidValueError(

@@ -69,8 +69,8 @@ class EMA(SimpleExtension):
             for own, mean in zip(module.parameters(), self._averages, strict=True):
                 if own is not mean:
                     own.copy_(mean)
-            for own, new in zip(module.buffers(), source.buffers(), strict=True):
-                own.copy_(new)
+            for buffer, new in zip(module.buffers(), source.buffers(), strict=True):
+                buffer.copy_(new)
         self._updates += 1
 
     def state_dict(self) -> dict[str, Any]:

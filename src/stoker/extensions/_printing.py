@@ -136,7 +136,9 @@ class Printing(SimpleExtension):
             cells.insert(-1, ("lr", f"{rate:.2e}", 8))
         widths = [max(len(title), least or len(text)) for title, text, least in cells]
         header, line = (
-            "  ".join(cell[part].rjust(width) for cell, width in zip(cells, widths, strict=True))
+            "  ".join(
+                str(cell[part]).rjust(width) for cell, width in zip(cells, widths, strict=True)
+            )
             for part in (0, 1)
         )
         lines = [line] if header == self._header else [header, line]
@@ -153,7 +155,7 @@ def _distinct(values: dict[str, Any], kept: list[str]) -> dict[str, Any]:
 
     def repeats(key: str) -> bool:
         whole = key.rpartition("/")[0]
-        pair = (values[key], values.get(whole))
+        pair: tuple[Any, Any] = (values[key], values.get(whole))
         alone = sum(other.startswith(f"{whole}/") for other in values) == 1
         numbers = all(isinstance(one, float) for one in pair)
         return whole.endswith("/loss") and alone and numbers and math.isclose(*pair, rel_tol=1e-6)

@@ -15,11 +15,13 @@ from stoker._history.errors import (
     suggest,
     warn,
 )
-from stoker._training.extension import TrainingExtension
+from stoker._training.extension import TrainingExtension, is_built_in
 from stoker.extensions._validation import Validation
 
 if TYPE_CHECKING:
     from stoker._training.main_loop import MainLoop
+
+_WRITTEN_ON_OCCASION = ("batch", "train", "time", "weights", "grads", "updates", "activations")
 
 
 class Scores:
@@ -28,7 +30,7 @@ class Scores:
     def __init__(self, key: Any) -> None:
         if not isinstance(key, str | None):
             raise InvalidTypeError(f"key is a key of the log, such as 'valid/loss', not {key!r}.")
-        self.key = key
+        self.key: Any = key
         self.seen_step: int | None = None
         self._warned = False
 
@@ -58,7 +60,10 @@ class Scores:
         message = (
             f"{owner} follows {self.key!r}, which is not in the log. {suggest(self.key, keys)}"
         )
-        if misspelt or finished:
+        # Only an extension of the user's, a monitor or a rare diagnostic could still write it.
+        may_come = pending or prefix in _WRITTEN_ON_OCCASION
+        may_come = may_come or not all(is_built_in(type(one)) for one in loop.extensions)
+        if misspelt or finished or not may_come:
             raise MissingKeyError(message)
         if not pending and not self._warned:
             self._warned = True
@@ -154,4 +159,4 @@ class Decider(TrainingExtension, ABC):
         if self._scores.seen_step is None and "train/loss" in self.main_loop.log.current_row:
             self._scores.require_plausible(self.main_loop, self.name)  # a stream has no epochs
 
-    before_batch = after_epoch = after_training = _look
+    before_batch = after_epoch = after_training = _look  # type: ignore[assignment]

@@ -48,8 +48,8 @@ class Validation(SimpleExtension):
         require_batches(data, "validation data")
         if not isinstance(name, str) or name in ("", "batch", "train", "time"):
             raise InvalidValueError(
-                f"A Validation's name is the prefix of its keys, and {name!r} is not free for that. "
-                "Choose another, such as 'valid' or 'train_eval'."
+                f"A Validation's name is the prefix of its keys, and {name!r} is not free for "
+                "that. Choose another, such as 'valid' or 'train_eval'."
             )
         super().__init__(name=name, **triggers)
         self.data = data

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test bench
+
+demo: .venv/.demo
+	@$(BIN)/python examples/digits.py
+	@echo "See the run with: $(BIN)/stoker view runs"
+
+test: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra that has been installed.
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Stoker and its '$*' extra into .venv. The first time takes a few minutes."
+	@$(BIN)/python -m pip install -qq -c constraints.txt -e ".[$*]"
+	@touch $@
