@@ -1,6 +1,5 @@
 """One update for each batch."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -25,9 +24,11 @@ from stoker._history.errors import (
 from stoker._training import finite
 from stoker._training.accumulation import backward_in_parts
 from stoker._training.algorithm import Algorithm
-from stoker._training.optimizers import load_optimizer_state, parameters_of
+from stoker._training.compiling import CompiledPipeline
+from stoker._training.optimizers import clear_gradients, load_optimizer_state, parameters_of
 from stoker._training.replicas import Replicas
 from stoker._training.runner import AUTOCAST_TYPES, Runner
+from stoker._training.tuning.tuner import Tuner
 from stoker.evaluation import DataParallelPipeline, Pipeline
 from stoker.evaluation._evaluator import Result
 
@@ -45,6 +46,8 @@ class GradientDescent(Algorithm):
         precision: `"fp32"`, or mixed precision in `"bf16"` or `"fp16"`.
         device: `"auto"` leaves a model that is on an accelerator there, and else takes the best.
         compile: run the model through `torch.compile`.
+        tune: before the first update, try a fused optimizer, `channels_last` and, for long runs on
+            CUDA, compilation; keep what is faster and agrees. Results then differ by rounding.
         on_nonfinite: a step whose loss, gradient norm or buffers are not finite is undone. Then
             `"raise"` raises `NonFiniteError`, and `"skip"` counts it. `"ignore"` does no check.
 
@@ -63,11 +66,14 @@ class GradientDescent(Algorithm):
         precision: str = "fp32",
         device: str | int | torch.device = "auto",
         compile: bool = False,
+        tune: bool = False,
         on_nonfinite: str = "raise",
     ) -> None:
         _check_parts(pipeline, optimizer, scheduler)
         require_choice("precision", precision, tuple(AUTOCAST_TYPES))
         require_choice("on_nonfinite", on_nonfinite, ("raise", "skip", "ignore"))
+        require_choice("compile", compile, (False, True))
+        require_choice("tune", tune, (False, True))
         if clip_norm is not None and not clip_norm > 0:
             raise InvalidValueError(f"clip_norm must be above 0, or None, not {clip_norm!r}.")
         if micro_batch_size is not None:
@@ -80,9 +86,9 @@ class GradientDescent(Algorithm):
         self.device = _place(pipeline, optimizer, device)
         self.skipped_steps = 0
         self._scaler = torch.amp.GradScaler(self.device.type) if precision == "fp16" else None
-        self._runner = Runner(
-            _compiled(pipeline) if compile else pipeline, self.device, precision, micro_batch_size
-        )
+        running = CompiledPipeline(pipeline) if compile else pipeline
+        self._runner = Runner(running, self.device, precision, micro_batch_size)
+        self._tuner = Tuner(pipeline, optimizer, self._runner) if tune else None
         self._buffers = finite.Buffers(pipeline.model)
         self._replicas = Replicas()
         # The main loop sets these two before each batch.
@@ -97,6 +103,8 @@ class GradientDescent(Algorithm):
         return self.pipeline.model
 
     def process_batch(self, batch: Any) -> Result:
+        if self._tuner:
+            self._tuner.before_step(batch)
         checking, shared = self.on_nonfinite != "ignore", processes.count() > 1
         random_state = randomness.torch_state() if checking else None
         if checking or shared:
@@ -105,7 +113,7 @@ class GradientDescent(Algorithm):
             result = backward_in_parts(self, batch)
         else:
             loss, diagnostics, output = self._runner.forward(batch)
-            self.optimizer.zero_grad()
+            clear_gradients(self.optimizer)
             self._scaled(loss).backward()
             result = loss.detach(), diagnostics, trees.detach(output)
         if self._scaler:
@@ -120,6 +128,8 @@ class GradientDescent(Algorithm):
             return result
         if self.clip_norm is not None and norms:
             _clip(gradients, norms, self.clip_norm)
+        if self._tuner:
+            self._tuner.fusing.guard()
         self.optimizer.step()
         if self._scaler:
             self._scaler.update()
@@ -251,17 +261,3 @@ def _place(pipeline: Pipeline, optimizer: Optimizer, device: Any) -> torch.devic
     if chosen != current and optimizer.state:
         load_optimizer_state(optimizer, optimizer.state_dict())  # loading moves the state along
     return chosen
-
-
-def _compiled(pipeline: Pipeline) -> Pipeline:
-    """A twin with the model compiled, so that the user's model keeps its names.
-
-    The evaluator stays eager: a value that a `Schedule` changes would recompile it each step.
-    """
-    if isinstance(pipeline, DataParallelPipeline):
-        raise InvalidValueError(
-            "compile=True does not work with DataParallelPipeline; use torchrun."
-        )
-    twin = copy.copy(pipeline)
-    twin._modules = pipeline._modules | {"model": torch.compile(pipeline.model)}  # type: ignore[dict-item]
-    return twin

@@ -11,9 +11,23 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def clear_gradients(optimizer: Optimizer) -> None:
+    """`zero_grad()`, without the 20 µs that the stock method spends on profiler marks."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        return optimizer.zero_grad()
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     groups = list(optimizer.param_groups)
-    optimizer.load_state_dict(state)
+    # Which kernel runs is this script's choice: the saved one may not exist on this device.
+    saved = [
+        group | {name: own[name] for name in ("fused", "foreach") if name in own}
+        for group, own in zip(state["param_groups"], groups, strict=False)
+    ]
+    optimizer.load_state_dict(state | {"param_groups": saved + state["param_groups"][len(saved) :]})
     # Loading makes new dicts, but a `Schedule` or the user may hold the old ones.
     for index, group in enumerate(groups):
         if (loaded := optimizer.param_groups[index]) is not group:

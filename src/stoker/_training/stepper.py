@@ -17,6 +17,12 @@ class Stepper:
         self._algorithm, self._recorder, self._status = algorithm, recorder, status
         self._source = f"{type(algorithm).__name__}.process_batch"
         self._descents = list(algorithm._find(GradientDescent).values())
+        self._tuners = [descent._tuner for descent in self._descents if descent._tuner]
+        self._undecided = list(self._tuners)
+        self.quiet = False
+        for tuner in self._tuners:
+            tuner.waiting = True  # for the checkpoint's choice, and past the doctor's trial steps
+            tuner.switch(True)
         self.skipped = False  # whether the last batch gave no update
         optimizers = algorithm._find(Optimizer)
         self._rates = dict(zip(["lr"], optimizers.values(), strict=False))
@@ -24,6 +30,9 @@ class Stepper:
             self._rates |= {f"lr/{n.removesuffix('.optimizer')}": o for n, o in optimizers.items()}
 
     def step(self, batch: Any, number: int, standing_in: bool) -> None:
+        while self._undecided:
+            tuner = self._undecided.pop()
+            tuner.waiting, tuner.quiet, tuner.steps_left = False, self.quiet, self._steps_left()
         facts = {}
         for key, optimizer in self._rates.items():
             rate = optimizer.param_groups[0].get("lr")
@@ -45,3 +54,17 @@ class Stepper:
         if not standing_in:
             weight = checked_weight(self._algorithm.weight(batch))
             self._recorder.add(number, loss, diagnostic, weight, facts)
+
+    def close(self) -> None:
+        """Code that runs after training may count on the model's own memory layout."""
+        for tuner in self._tuners:
+            tuner.waiting = False
+            tuner.switch(False)
+
+    def _steps_left(self) -> int | None:
+        status = self._status
+        ends = [status.get("limit_steps")]
+        if status.get("limit_epochs") is not None and status.get("batches_per_epoch"):
+            ends.append(status["limit_epochs"] * status["batches_per_epoch"])
+        known = [end - status["iterations_done"] for end in ends if end is not None]
+        return min(known, default=None)

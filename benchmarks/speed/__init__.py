@@ -1,0 +1,1 @@
+"""Stoker beside a hand-written loop and its peers: python -m benchmarks.speed"""

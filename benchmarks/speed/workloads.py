@@ -1,0 +1,118 @@
+"""What is trained. Every contender gets the same model, optimizer, data and seed."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+from examples import fashion_data
+from stoker.evaluation import Classification, LanguageModeling
+
+VOCABULARY, LENGTH, WIDTH = 256, 32, 64
+
+
+@dataclass
+class Job:
+    """One run. `measure(model, batch)` gives the values that `evaluator` reports to Stoker."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    data: list | DataLoader
+    epochs: int
+    measure: Callable
+    evaluator: Callable
+
+
+@dataclass
+class Workload:
+    title: str
+    build: Callable  # (share of the data, Fashion-MNIST's folder, device) -> Job
+    repeats: int
+    target: float  # for Stoker's defaults
+    tuned_target: float | None = None
+    tuning_must_not_slow: bool = False
+
+
+def classify(model, batch):
+    logits = model(batch[0])
+    loss = functional.cross_entropy(logits, batch[1])
+    return {"loss": loss, "accuracy": (logits.argmax(1) == batch[1]).float().mean()}
+
+
+def predict_tokens(model, batch):
+    logits = model(batch["input_ids"])[:, :-1]
+    return {
+        "loss": functional.cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten())
+    }
+
+
+def tiny(share, folder, device):
+    inputs = torch.randn(int(10_000 * share), 32, 64)
+    labels = (inputs @ torch.randn(64, 10)).argmax(-1)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    batches = list(zip(inputs, labels, strict=True))
+    return Job(model, optimizer, batches, 1, classify, Classification(10))
+
+
+def fashion_mlp(share, folder, device):
+    layers = [nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU()]
+    return _on_fashion(nn.Sequential(*layers, nn.Linear(128, 10)).to(device), share, folder)
+
+
+def fashion_convolutions(share, folder, device):
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(16 * 5 * 5, 10)),
+    )
+    return _on_fashion(model.to(device), share, folder)
+
+
+_load_fashion = functools.cache(fashion_data.load)
+
+
+def _on_fashion(model, share, folder):
+    tensors = [tensor[: int(len(tensor) * share)] for tensor in _load_fashion("train", folder)]
+    loader = DataLoader(TensorDataset(*tensors), batch_size=64, shuffle=True)
+    return Job(model, torch.optim.Adam(model.parameters()), loader, 3, classify, Classification(10))
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
+        self.positions = nn.Parameter(torch.randn(LENGTH, WIDTH) * 0.02)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(LENGTH))
+
+    def forward(self, input_ids):
+        hidden = self.tokens(input_ids) + self.positions
+        for block in self.blocks:
+            hidden = block(hidden, self.mask, is_causal=True)
+        return self.head(hidden)
+
+
+def transformer(share, folder, device):
+    walks = torch.randint(1, 5, (int(400 * share), 32, LENGTH))
+    texts = (walks.cumsum(-1) + torch.randint(VOCABULARY, (len(walks), 32, 1))) % VOCABULARY
+    batches = [{"input_ids": text, "labels": text} for text in texts]
+    model = Transformer().to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    return Job(model, optimizer, batches, 1, predict_tokens, LanguageModeling())
+
+
+WORKLOADS = {
+    "tiny": Workload("Tiny MLP", tiny, 3, 1.30),
+    "mlp": Workload("Fashion-MNIST MLP", fashion_mlp, 3, 0.95, 0.75),
+    "conv": Workload("Fashion-MNIST convolutions", fashion_convolutions, 2, 1.02, 0.72),
+    "transformer": Workload("Transformer", transformer, 3, 1.02, tuning_must_not_slow=True),
+}
