@@ -1,0 +1,146 @@
+"""Statistics of each module's output."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from stoker._basics import trees
+from stoker._basics.modules import plain_name, unwrap
+from stoker._training.gradient_descent import GradientDescent
+from stoker._training.rehearsal import is_dense, rehearsing
+from stoker.extensions._activation_statistics import ActivationStatistics
+from stoker.extensions._monitoring import Sample, StepMonitor
+
+# They tell which dimension of a three-dimensional output holds the units.
+_CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
+_CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.RNNBase)
+
+
+class ActivationMonitor(StepMonitor):
+    """Logs each module's output in one step, by default in each epoch's last.
+
+    The keys are `activations/<module>/{mean,std,dead,saturated}`. `dead` is the share of units
+    that never fired in the batch. `saturated`, for bounded functions such as tanh, is the share of
+    values at the ends of their range. With `TensorBoard`, it adds histograms.
+    """
+
+    def _watch_step(self, hooks: ExitStack) -> Callable[[], Sample]:
+        algorithm = self.main_loop.algorithm
+        watch = _Watch(self, algorithm.model)
+        hooks.callback(watch.names.clear)  # a copy of the model made meanwhile keeps the hooks
+        sealed: dict[nn.Module, nn.Module] = {
+            descent._runner.pipeline: descent.pipeline
+            for descent in algorithm._find(GradientDescent).values()
+            if descent._runner.pipeline is not descent.pipeline  # it runs compiled
+        }
+        inside = {part for one in sealed.values() for part in one.modules()}
+        sealed |= {one: one for one in _sealed(algorithm.model) if one not in inside}
+        inside.update(part for one in sealed.values() for part in one.modules())
+        watch.hook([module for module in watch.names if module not in inside], hooks)
+        for module, eager in sealed.items():
+            watch.shadow(module, eager, hooks)
+
+        def finish() -> Sample:
+            seen = watch.statistics.items()
+            if not seen:
+                self._warn_once(
+                    "saw no module of the algorithm's model run. It cannot see into a compiled "
+                    "function: compile the model instead."
+                )
+            values = {
+                f"activations/{n}/{k}": v for n, one in seen for k, v in one.summary().items()
+            }
+            return values, {f"activations/{n}": torch.cat(one.kept) for n, one in seen if one.kept}
+
+        return finish
+
+
+def _sealed(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that would compute in another way with hooks inside them."""
+    compiled = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    if compiled or (isinstance(module, nn.TransformerEncoderLayer) and not module.training):
+        yield module
+    else:
+        for child in module.children():
+            yield from _sealed(child)
+
+
+class _Watch:
+    """The hooks of one step, and what they have seen."""
+
+    def __init__(self, monitor: ActivationMonitor, model: nn.Module) -> None:
+        self._monitor = monitor
+        self.names = {
+            module: plain_name(model, name) or "model"
+            for name, module in model.named_modules()
+            if unwrap(module) is module
+            and not isinstance(module, nn.Sequential | torch.jit.ScriptModule)
+            and "parametrizations" not in name.split(".")
+        }
+        self.statistics: dict[str, ActivationStatistics] = {}
+        self._keep = bool(monitor._boards())
+        self._channels_first = False
+        self._lock = threading.Lock()  # replicas on several GPUs run in threads
+
+    def hook(self, modules: list[nn.Module], hooks: ExitStack) -> None:
+        for module in modules:
+            # A replica calls the hook with itself, so the original is bound here.
+            def see(_: Any, __: Any, output: Any, module: nn.Module = module) -> None:
+                if not torch.compiler.is_compiling():
+                    self._see(module, output)
+
+            hooks.enter_context(module.register_forward_hook(see))
+
+    def shadow(self, module: nn.Module, eager: nn.Module, hooks: ExitStack) -> None:
+        """Before each call of `module`, rehearse `eager` with hooks that the call never sees."""
+        own = module._compiled_call_impl  # `nn.Module.__call__` goes there, if it is set
+        real = own or module._call_impl
+        parts = [part for part in eager.modules() if part in self.names]
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and not _in_backward():
+                rehearse(args, kwargs)
+            return real(*args, **kwargs)
+
+        def rehearse(args: Any, kwargs: Any) -> None:
+            if any(map(nn.parameter.is_lazy, (*eager.parameters(), *eager.buffers()))):
+                return  # the real call must be the one that creates them
+            with self._monitor._harmless(), ExitStack() as inner:
+                self.hook(parts, inner)
+                with rehearsing(eager), torch.no_grad():
+                    args, kwargs = trees.map_tensors(Tensor.clone, (args, kwargs))
+                    eager._call_impl(*args, **kwargs)
+
+        if own is None:
+            hooks.callback(vars(module).pop, "_compiled_call_impl")
+        else:
+            hooks.callback(vars(module).update, _compiled_call_impl=own)
+        vars(module)["_compiled_call_impl"] = call
+
+    def _see(self, module: nn.Module, output: Any) -> None:
+        if module not in self.names or _in_backward():
+            return
+        with self._monitor._harmless(), self._lock:
+            if isinstance(module, _CHANNELS_FIRST + _CHANNELS_LAST):
+                self._channels_first = isinstance(module, _CHANNELS_FIRST)
+            leaves = (x.data if isinstance(x, PackedSequence) else x for x in trees.leaves(output))
+            floats = (x for x in leaves if is_dense(x) and x.is_floating_point() and x.numel())
+            if (tensor := next(floats, None)) is None:
+                return
+            name = self.names[module]
+            if name not in self.statistics:
+                self.statistics[name] = ActivationStatistics(module, keep=self._keep)
+            first = self._channels_first or (
+                tensor.ndim > 3 and not isinstance(module, _CHANNELS_LAST)
+            )
+            self.statistics[name].add(tensor, channels_first=first)
+
+
+def _in_backward() -> bool:
+    """Activation checkpointing runs modules a second time there."""
+    return torch._C._current_graph_task_id() != -1  # type: ignore[attr-defined]

@@ -1,0 +1,162 @@
+"""What the monitors share: where their values go, and choosing the step to watch."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from stoker._basics.modules import plain_name
+from stoker._history.errors import warn
+from stoker._training.data.indexed import is_indexed
+from stoker._training.triggers import SimpleExtension, _Condition
+from stoker.extensions._tensorboard import TensorBoard
+
+# What a step showed: values for the log, and tensors for histograms.
+Sample = tuple[dict[str, float], dict[str, Tensor]]
+_ENDINGS = ("after_epoch", "after_training")
+
+
+class Monitor(SimpleExtension):
+    stage = "measure"
+    main_process_only = True
+    default_triggers: ClassVar[dict[str, Any]] = {"after_epoch": True}
+    _has_warned = False
+
+    def _parameters(self) -> dict[str, Tensor]:
+        model = self.main_loop.algorithm.model
+        named = model.named_parameters()
+        return {plain_name(model, n): one for n, one in named if not nn.parameter.is_lazy(one)}
+
+    def _boards(self) -> list[TensorBoard]:
+        return [one for one in self.main_loop.extensions if isinstance(one, TensorBoard)]
+
+    def _draw(self, histograms: Iterable[tuple[str, Tensor]]) -> None:
+        for tag, values in histograms:
+            for board in self._boards():
+                board._add_histogram(tag, values.abs() if values.is_complex() else values)
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{self.name} {message}")
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """A measurement that fails must not end training."""
+        try:
+            yield
+        except Exception as error:
+            self._warn_once(f"left out what it could not measure ({error!r}). Training goes on.")
+
+
+class StepMonitor(Monitor):
+    """Measures what exists only during a step, so it must know beforehand which step to watch.
+
+    Counting triggers are foreseen. One that cannot be, such as a time or a predicate, is served
+    by the next step.
+    """
+
+    def __init__(self, *, name: str | None = None, **triggers: Any) -> None:
+        super().__init__(name=name, **triggers)
+        self._values: dict[str, float] = {}  # this epoch's latest sample
+        self._sampled_step = -1
+        self._owed = False
+        self._epoch_length = 0  # of the last finished epoch
+        self._position = 0
+        self._is_set = False  # for the coming step
+        self._finish: Callable[[], Sample] | None = None
+
+    @abstractmethod
+    def _watch_step(self, hooks: ExitStack) -> Callable[[], Sample]:
+        """Set hooks that `hooks` will remove. The result is called after the step."""
+
+    def before_epoch(self) -> None:
+        self._values = {}
+
+    def before_batch(self, batch: Any) -> None:
+        self._is_set = False
+        if self._owed or any(map(self._foresees, self._conditions)):
+            self._start()
+
+    def after_batch(self, batch: Any) -> None:
+        log = self.main_loop.log
+        self._position = log.status["batches_in_epoch"]
+        finish, self._finish = self._finish, None
+        if finish is None:
+            return
+        self._values, self._sampled_step = {}, log._step
+        with self._harmless():
+            self._values, histograms = finish()
+            self._draw(histograms.items())
+        if self._owed:
+            self._owed = False
+            log.current_row.update(self._values)
+
+    def after_epoch(self) -> None:
+        self._epoch_length = self._position
+
+    def do(self, which_callback: str, *args: Any) -> None:
+        log = self.main_loop.log
+        if which_callback == "before_batch":
+            self._owed = True
+            self._start()
+        elif self._values and (which_callback in _ENDINGS or self._sampled_step == log._step):
+            log.current_row.update(self._values)
+        elif self._sampled_step != log._step or which_callback == "before_epoch":
+            self._owed = True
+
+    def state_dict(self) -> dict[str, Any]:
+        kept = ("values", "sampled_step", "owed", "epoch_length", "position")
+        return {name: getattr(self, f"_{name}") for name in kept}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update({f"_{name}": value for name, value in state.items()})
+
+    def _start(self) -> None:
+        """Put hooks around the step alone: other extensions run the model too, as to validate."""
+        stepper = self.main_loop._life.stepper
+        step = stepper.step
+
+        def watched_step(*args: Any) -> Any:
+            vars(stepper)["step"] = step
+            with ExitStack() as hooks:
+                with self._harmless():
+                    self._finish = self._watch_step(hooks)
+                return step(*args)
+
+        if not self._is_set:
+            self._is_set, vars(stepper)["step"] = True, watched_step
+
+    def _close(self) -> None:
+        self._finish = None  # of a step that failed
+
+    def _foresees(self, condition: _Condition) -> bool:
+        """Whether the condition may want the coming step."""
+        status, trigger, number = self.main_loop.log.status, condition.trigger, condition.number
+        step, epoch = status["iterations_done"] + 1, status["epochs_done"] + 1
+        if condition.callback == "after_batch":
+            if trigger == "every_n_batches":
+                return step % number == 0
+            if trigger == "after_n_batches":
+                return step == number
+            return trigger != "every_n_seconds" and condition.predicate is None
+        if condition.callback == "after_training" and step == status["limit_steps"]:
+            return True
+        if trigger == "every_n_epochs" and epoch % number:
+            return False
+        if trigger == "after_n_epochs" and epoch != number:
+            return False
+        return condition.callback in _ENDINGS and self._may_end_epoch()
+
+    def _may_end_epoch(self) -> bool:
+        loop = self.main_loop
+        position, stated = loop.status["batches_in_epoch"] + 1, loop.status["batches_per_epoch"]
+        if position in (stated, self._epoch_length):
+            return True
+        # Without a sure length, batches 1, 2, 4, ... ensure a sample from the epoch's second half.
+        if position & (position - 1):
+            return False
+        sized = isinstance(loop.data, list | tuple) or is_indexed(loop.data)
+        return not (sized and stated and self._epoch_length in (0, stated))

@@ -1,0 +1,20 @@
+"""Statistics of each parameter."""
+
+from typing import Any
+
+from stoker._history.weight_statistics import statistics
+from stoker.extensions._monitoring import Monitor
+
+
+class WeightMonitor(Monitor):
+    """Logs `weights/<parameter>/{min,mean,median,std,max,nonfinite,size}`, by default each epoch.
+
+    The first five are over the finite values. With `TensorBoard`, it adds histograms.
+    """
+
+    def do(self, which_callback: str, *args: Any) -> None:
+        row = self.main_loop.log.current_row
+        for name, parameter in self._parameters().items():
+            with self._harmless():
+                row.update({f"weights/{name}/{k}": v for k, v in statistics(parameter).items()})
+                self._draw([(f"weights/{name}", parameter.detach().to_dense())])

@@ -1,0 +1,21 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def test_monitors_and_forensics_change_nothing_on_two_processes(tmp_path):
+    script = Path(__file__).with_name("two_processes.py")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    options = ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    subprocess.run([*torchrun, *options, script, tmp_path], check=True, timeout=200)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    assert first["watched"]["weights"] == first["plain"]["weights"] == second["watched"]["weights"]
+    assert first["watched"]["norm"] == pytest.approx(first["plain"]["true norm"])
+    [(unsure, _)], [(sure, message)] = first["watched"]["findings"], second["watched"]["findings"]
+    assert (unsure, sure) == ("warning", "error")
+    assert "example 2 of the batch's 4" in message
+    assert "process 1's part" in message
+    assert (tmp_path / "nonfinite" / "step-00000002-process-1.safetensors").exists()
