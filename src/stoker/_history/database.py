@@ -6,24 +6,29 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from stoker._history.errors import RunFolderError
-from stoker._history.folder import claim, is_on_local_disk
+from stoker._history.folder import claim, is_on_local_disk, sync
 from stoker._history.schema import (
     CHECKPOINTS_FOLDER,
     HISTORY_FILE,
+    NEWER_FILE,
     SCHEMA,
+    TABLES,
     explain,
     has_schema,
     is_busy,
 )
 from stoker._history.values import Value
 
-_POINTS_PER_STATEMENT = 2000  # SQLite gives up the GIL once a statement, so few large ones
+# SQLite gives up the GIL once a statement, so they are large; it keeps each one that it has
+# compiled, so they come in few sizes.
+_POINTS_PER_STATEMENT = (2048, 256, 32, 4, 1)
 _COMMIT_SECONDS = 0.5
+_READER_SECONDS = 0.2  # an ordinary query is over by then
 
 # Loader workers are forked, and must not be born while the writer thread is inside SQLite.
 _open_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
@@ -58,7 +63,7 @@ class Database:
     """Writes are queued, so that training never waits for the disk; a thread commits them.
 
     Queries see queued writes. While a reader's lock holds up a commit, which happens only without
-    WAL, the transaction stays open and grows.
+    WAL, the transaction stays open, and a copy of the whole history in `NEWER_FILE` keeps it safe.
     """
 
     def __init__(self, folder: Path | None = None, image: bytes | None = None) -> None:
@@ -68,6 +73,7 @@ class Database:
         self._failure: RunFolderError | None = None
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
+        self._next_copy: float | None = None  # set for as long as there is a `NEWER_FILE`
         self._claim = claim(folder) if folder else None
         self._connection = sqlite3.connect(":memory:", check_same_thread=False)
         self._finalizer = weakref.finalize(self, self._connection.close)
@@ -94,24 +100,44 @@ class Database:
             "ok",
         ):
             raise explain(sqlite3.DatabaseError(verdict[0]), file)
+        connection.execute("PRAGMA busy_timeout = 20")
         # WAL lets readers and the writer ignore each other, but needs memory shared between them.
         mode = "WAL" if is_on_local_disk(file.parent) else "DELETE"
-        connection.executescript(f"PRAGMA journal_mode = {mode}; PRAGMA synchronous = FULL")
+        try:
+            connection.execute(f"PRAGMA journal_mode = {mode}")
+        except sqlite3.OperationalError as error:
+            if not is_busy(error):  # with a reader inside, the mode stays as it is
+                raise
+        # A spill would ask for the lock that a reader denies, page after page.
+        connection.executescript(
+            "PRAGMA synchronous = FULL; PRAGMA cache_spill = OFF; PRAGMA busy_timeout = 60000"
+        )
         if not exists:
             connection.executescript(SCHEMA)
+        if (newer := file.with_name(NEWER_FILE)).exists():
+            self._take_over(newer)
         connection.execute("PRAGMA busy_timeout = 20")
         _open_databases.add(self)
+
+    def _take_over(self, newer: Path) -> None:
+        """Bring in what an earlier process could not commit. The reader may still be there."""
+        with closing(sqlite3.connect(f"{newer.as_uri()}?immutable=1", uri=True)) as source:
+            for table in TABLES:
+                rows = source.execute(f"SELECT * FROM {table}")
+                marks = ",".join("?" * len(rows.description))
+                self._connection.execute(f"DELETE FROM {table}")
+                self._connection.executemany(f"INSERT INTO {table} VALUES ({marks})", rows)
+        self._next_copy = 0.0
 
     def keep_committing(self, tick: Callable[[], None]) -> None:
         """Start the thread, which calls `tick` before each commit."""
 
         def work() -> None:
             while not self._closing.wait(_COMMIT_SECONDS) and not self._failure:
-                try:
+                with suppress(Exception):  # the main thread does the same work, and will report it
                     tick()
-                    self.commit()
-                except RunFolderError as error:
-                    self._failure = error
+                with suppress(RunFolderError):  # kept in `_failure`, for the next write
+                    self.commit(at_leisure=True)
 
         self._thread = threading.Thread(target=work, name="stoker-history", daemon=True)
         self._thread.start()
@@ -126,35 +152,59 @@ class Database:
         for step, row in rows:
             for key, value in row.items():
                 if key not in ids:
+                    self.write("REPLACE INTO keys VALUES (?, ?)", (len(ids) + 1, key))
                     ids[key] = len(ids) + 1
-                    self.write("INSERT INTO keys VALUES (?, ?)", (ids[key], key))
                 flat += (ids[key], step, value)
-        for start in range(0, len(flat), 3 * _POINTS_PER_STATEMENT):
-            piece = flat[start : start + 3 * _POINTS_PER_STATEMENT]
-            self.write(
-                f"REPLACE INTO points VALUES {','.join(['(?,?,?)'] * (len(piece) // 3))}", piece
-            )
+        start = 0
+        for size in _POINTS_PER_STATEMENT:
+            while len(flat) - start >= 3 * size:
+                sql = "REPLACE INTO points VALUES (?,?,?)" + ",(?,?,?)" * (size - 1)
+                self.write(sql, flat[start : start + 3 * size])
+                start += 3 * size
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         with self._lock, self._explained():
             self._apply_queue()
             return self._connection.execute(sql, parameters).fetchall()
 
-    def commit(self, patience: float = 0) -> bool:
-        """Make all writes durable. False if a reader's lock outlasts `patience` seconds."""
-        deadline = time.monotonic() + patience
-        while True:
-            with self._lock, self._explained():
-                try:
-                    self._apply_queue()
-                    self._connection.commit()
-                    return True
-                except sqlite3.OperationalError as error:
-                    if not is_busy(error):
-                        raise
-            if time.monotonic() >= deadline:
+    def commit(self, *, at_leisure: bool = False) -> bool:
+        """Make all writes durable. False if another program is itself writing to the history."""
+        deadline = time.monotonic() + (_READER_SECONDS if self._next_copy is None else 0)
+        while not self._try_commit():
+            if time.monotonic() < deadline:
+                time.sleep(0.02)
+            elif not self._connection.in_transaction:
                 return False
-            time.sleep(0.05)
+            else:
+                if not at_leisure or time.monotonic() >= (self._next_copy or 0):
+                    self._write_copy()
+                break
+        return True
+
+    def _try_commit(self) -> bool:
+        with self._lock, self._explained():
+            try:
+                self._apply_queue()
+                self._connection.commit()
+            except sqlite3.OperationalError as error:
+                if not is_busy(error):
+                    raise
+                return False
+            if self.file and self._next_copy is not None:
+                self.file.with_name(NEWER_FILE).unlink(missing_ok=True)
+                sync(self.file.parent)
+                self._next_copy = None
+            return True
+
+    def _write_copy(self) -> None:
+        assert self.file is not None
+        started, scratch = time.monotonic(), self.file.with_name(f".{NEWER_FILE}")
+        with self._lock, self._explained():
+            scratch.write_bytes(self.image())
+            sync(scratch)
+            scratch.replace(self.file.with_name(NEWER_FILE))
+            sync(self.file.parent)
+            self._next_copy = started + 10 * (time.monotonic() - started)
 
     def image(self) -> bytes:
         """The database as bytes, for `Database(image=...)`."""
@@ -177,6 +227,8 @@ class Database:
         if self._failure:
             raise self._failure
         while self._queue:
+            if not self._connection.in_transaction:
+                self._connection.execute("BEGIN IMMEDIATE")  # only another writer can refuse this
             self._connection.execute(*self._queue[0])
             del self._queue[0]
 
@@ -189,3 +241,11 @@ class Database:
             if not is_busy(error):
                 self._failure = failure  # the transaction is lost, so later ones would leave a gap
             raise failure from error
+        except RunFolderError:
+            raise
+        except OSError as error:
+            self._failure = RunFolderError(
+                f"The history {self.file} cannot be written: {error.strerror}. If the disk is "
+                "full, free some space; then run the same command again."
+            )
+            raise self._failure from error

@@ -40,8 +40,9 @@ def claim(folder: Path) -> sqlite3.Connection:
             f"Cannot write to the run folder {folder}: {error.strerror}. "
             "Choose a run_dir that is a writable folder."
         ) from error
-    if not os.access(folder, os.W_OK):
-        raise RunFolderError(f"The run folder {folder} is read-only. Copy it, or allow writing.")
+    for path in (folder, folder / LOCK_FILE, folder / HISTORY_FILE, folder / CHECKPOINTS_FOLDER):
+        if path.exists() and not os.access(path, os.W_OK):
+            raise RunFolderError(f"{path} is read-only. Allow writing, or copy the run folder.")
     lock = sqlite3.connect(folder / LOCK_FILE, timeout=1, check_same_thread=False)
     try:
         lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
@@ -80,6 +81,19 @@ def is_claimed(folder: Path) -> bool:
     except sqlite3.Error as error:
         return is_busy(error)
     return False
+
+
+def sync(path: Path) -> None:
+    """Have a file's bytes, or a folder's names, on the disk."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        if not path.is_dir():  # Windows and some network file systems cannot sync a folder
+            raise
 
 
 def is_on_local_disk(folder: Path) -> bool:

@@ -1,7 +1,6 @@
 """The log that a run writes."""
 
 import json
-import math
 import threading
 import time
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
@@ -15,10 +14,10 @@ from stoker._history.findings import Finding
 from stoker._history.reading import History
 from stoker._history.schema import HISTORY_FILE
 from stoker._history.stored import StoredRun
-from stoker._history.values import Value, storable, to_plain, to_value
+from stoker._history.values import Value, storable, to_json, to_plain, to_value
 
 Row = dict[str, Value]
-_STALE_SECONDS = 1.0
+_STALE_SECONDS = 0.75
 
 
 class CurrentRow(MutableMapping[str, Any]):
@@ -47,7 +46,8 @@ class CurrentRow(MutableMapping[str, Any]):
         with self._log._lock:
             del self._values(key)[key]
             self._log._writer().write(
-                "DELETE FROM points WHERE step = ? AND key_id = (SELECT id FROM keys WHERE key = ?)",
+                "DELETE FROM points WHERE step = ? AND key_id IN "
+                "(SELECT id FROM keys WHERE key = ?)",
                 (self._log._step, key),
             )
 
@@ -173,14 +173,13 @@ class Log(History):
                 database.commit()
             return [(n, self._open_rows.pop(n)) for n in sorted(self._open_rows) if n < step]
 
-    def _commit(self, *, wait: bool) -> bool:
-        """Make the history durable. Unless `wait`, give up if a reader keeps it locked."""
+    def _commit(self, *, wait: bool) -> None:
+        """Make the history durable. Unless `wait`, give up if another program is writing to it."""
         self._write_open_rows()
-        if self._writer().commit(patience=2):
-            return True
-        if wait:
-            warn(f"Waiting for a program that keeps {HISTORY_FILE} in {self.run_dir} locked.")
-        return wait and self._writer().commit(patience=math.inf)
+        if not self._writer().commit() and wait:
+            warn(f"Waiting for a program that is writing to {HISTORY_FILE} in {self.run_dir}.")
+            while not self._writer().commit():
+                time.sleep(0.1)
 
     def _cut_back(self, step: int, *, epochs: int, findings: int) -> None:
         """Forget what was written after the checkpoint at `step`, whose own row is still open."""
@@ -191,7 +190,7 @@ class Log(History):
         write("DELETE FROM findings WHERE id > ?", (findings,))
 
     def _set_entry(self, name: str, value: Any) -> None:
-        self._writer().write("REPLACE INTO run VALUES (?, ?)", (name, json.dumps(to_plain(value))))
+        self._writer().write("REPLACE INTO run VALUES (?, ?)", (name, to_json(to_plain(value))))
 
     def _add_epoch(self) -> None:
         ended = (self._status["epochs_done"], self._step)

@@ -1,5 +1,6 @@
 """The layout of a run folder and of its database. docs/run-folder.md describes it for users."""
 
+import re
 import sqlite3
 from pathlib import Path
 
@@ -9,6 +10,8 @@ FORMAT_VERSION = 1
 APPLICATION_ID = 0x53544B52  # "STKR"
 
 HISTORY_FILE = "history.db"
+# Stands in for the history while a reader keeps that from being written, as one can without WAL.
+NEWER_FILE = "history.db-newer"
 LOCK_FILE = "run.lock"
 CHECKPOINTS_FOLDER = "checkpoints"
 
@@ -35,6 +38,7 @@ PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+TABLES = re.findall(r"CREATE TABLE (\w+)", SCHEMA)
 
 
 def has_schema(connection: sqlite3.Connection, path: Path) -> bool:

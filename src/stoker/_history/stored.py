@@ -2,15 +2,18 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from stoker._history.errors import MissingRunError, RunFolderError
 from stoker._history.folder import folder_path, is_claimed
 from stoker._history.reading import History
-from stoker._history.schema import HISTORY_FILE, explain, has_schema
+from stoker._history.schema import HISTORY_FILE, NEWER_FILE, explain, has_schema, is_busy
+
+_LOCKED_SECONDS = 10
 
 
 class StoredRun(History):
@@ -29,7 +32,7 @@ class StoredRun(History):
         with self._connect() as connection:
             if not has_schema(connection, self._file):
                 raise RunFolderError(
-                    f"The history {self._file} is empty: the run is just starting, or it is damaged."
+                    f"The history {self._file} is empty: it is damaged, or only just begun."
                 )
 
     def __repr__(self) -> str:
@@ -46,25 +49,46 @@ class StoredRun(History):
         return status
 
     def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        # Twice, because a run that starts or ends meanwhile can spoil one reading.
+        with suppress(RunFolderError), self._connect() as connection:
+            return connection.execute(sql, parameters).fetchall()
         with self._connect() as connection:
             return connection.execute(sql, parameters).fetchall()
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
-        address = f"{self._file.as_uri()}?{self._access()}"
         try:
-            with closing(sqlite3.connect(address, uri=True, timeout=10)) as connection:
+            with closing(self._open()) as connection:
                 yield connection
         except sqlite3.Error as error:
             raise explain(error, self._file) from error
 
-    def _access(self) -> str:
-        claimed = is_claimed(self.run_dir)
+    def _open(self) -> sqlite3.Connection:
+        """A connection to the newest history. The writer may move on while this looks for it."""
+        deadline = time.monotonic() + _LOCKED_SECONDS
+        while True:
+            address, connection = self._address(), None
+            try:
+                connection = sqlite3.connect(address, uri=True, timeout=0.25)
+                connection.executescript("PRAGMA user_version; PRAGMA busy_timeout = 2000")
+                return connection
+            except sqlite3.Error as error:
+                if connection:
+                    connection.close()
+                if time.monotonic() > deadline or (
+                    not is_busy(error) and address == self._address()
+                ):
+                    raise
+
+    def _address(self) -> str:
+        if os.path.exists(newer := self._file.with_name(NEWER_FILE)):
+            return f"{newer.as_uri()}?immutable=1"
+        claimed, file = is_claimed(self.run_dir), self._file.as_uri()
         if not claimed and os.path.exists(f"{self._file}-journal"):
-            return "mode=rw"  # a killed writer's half transaction has to be rolled back
+            return f"{file}?mode=rw"  # a killed writer's half transaction has to be rolled back
         if claimed or os.path.exists(f"{self._file}-wal"):
-            return "mode=ro"
-        return "immutable=1"  # leaves no side files behind, and works in a read-only folder
+            return f"{file}?mode=ro"
+        return f"{file}?immutable=1"  # leaves no side files behind, and works in a read-only folder
 
 
 def open_run(path: str | os.PathLike[str]) -> StoredRun:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import enum
+import json
 import math
 import numbers
 import os
@@ -15,6 +16,8 @@ from stoker._history.errors import InvalidTypeError
 Value = float | int | str
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_STRING_OR_NOT_FINITE = re.compile(r'"(?:[^"\\]|\\.)*"|NaN|Infinity')
+_NOT_FINITE = {"NaN": "null", "Infinity": "1e999"}
 
 
 def storable(text: str) -> str:
@@ -63,6 +66,12 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, bytes | range):
         return [to_plain(item) for item in value]
     return getattr(value, "__qualname__", None) or _ADDRESS.sub("", str(value))
+
+
+def to_json(plain: Any, indent: int | None = None) -> str:
+    """JSON that any parser takes: NaN is `null`, as in SQLite, and infinity is `1e999`."""
+    text = json.dumps(plain, indent=indent)
+    return _STRING_OR_NOT_FINITE.sub(lambda match: _NOT_FINITE.get(match[0], match[0]), text)
 
 
 def to_config(config: Any) -> dict[str, Any]:

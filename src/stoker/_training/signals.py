@@ -3,7 +3,10 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 from typing import Any
+
+STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(BaseException):
@@ -29,7 +32,7 @@ class Signals:
     def __enter__(self) -> None:
         self.received, self._owner = 0, os.getpid()
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOPPING:
                 self._previous[number] = signal.signal(number, self._note)
 
     def __exit__(self, *_: object) -> None:
@@ -46,3 +49,6 @@ class Signals:
             raise KeyboardInterrupt
         else:
             self.received = number
+            if number == signal.SIGINT and os.isatty(2):
+                with suppress(OSError):  # not print(), which this handler may have interrupted
+                    os.write(2, b"\nStopping after this step. Ctrl-C again stops at once.\n")

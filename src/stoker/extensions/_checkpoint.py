@@ -64,8 +64,7 @@ class Checkpoint(SimpleExtension):
         if best and best.step is not None:
             described = {"key": best.key, "mode": best.mode, "value": best.value, "step": best.step}
         self._best_is_unsaved = False
-        last_chance = which_callback in self._closing_triggers
-        keeper.save(self.keep, described, last_chance=last_chance)
+        keeper.save(self.keep, described)
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best and self._best.state_dict()}

@@ -2,15 +2,17 @@
 
 import os
 import textwrap
+import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stoker._history.errors import InvalidValueError, import_extra
+from stoker._history.errors import InvalidValueError, RunFolderError, import_extra
 from stoker._history.folder import folder_path
 from stoker._training.extension import TrainingExtension
 
@@ -35,7 +37,7 @@ class TensorBoard(TrainingExtension):
         super().__init__(name)
         import_extra("tensorboard", "tensorboard", "The TensorBoard extension")
         self._log_dir = None if log_dir is None else folder_path(log_dir)
-        self._writer: Any = None
+        self._file: Any = None
         self._sizes: dict[str, int] = {}  # of its files, as far as they are this run's history
         self._histograms: list[dict[str, Any]] = []  # they wait for their row
 
@@ -49,16 +51,15 @@ class TensorBoard(TrainingExtension):
         self._cut_back()
 
     def on_row(self, step: int, row: dict[str, Any]) -> None:
-        if self._writer is None:
-            self._open(step)
-        for key, value in row.items():
-            if isinstance(value, str):  # indented, or it would be read as Markdown
-                text = textwrap.indent("\n".join(value.splitlines()), "    ", lambda _: True)
-                self._writer.add_text(key, text, step)
-            else:
-                self._writer.add_scalar(key, value, step)
-        while self._histograms and self._histograms[0]["global_step"] <= step:
-            self._writer.add_histogram_raw(**self._histograms.pop(0))
+        values = [_to_value(key, value) for key, value in row.items()]
+        with self._explained():
+            if self._file is None:
+                self._open(step)
+            self._write(step, summary={"value": values})
+            while self._histograms and self._histograms[0]["step"] <= step:
+                waiting = self._histograms.pop(0)
+                self._write(waiting["step"], summary={"value": [waiting["value"]]})
+            self._file.flush()
 
     def state_dict(self) -> dict[str, Any]:
         self._measure()
@@ -77,17 +78,16 @@ class TensorBoard(TrainingExtension):
         low, high = (bound.item() for bound in values.aminmax())
         buckets = _BUCKETS if high > low else 1
         histogram = {
-            "tag": tag,
             "min": low,
             "max": high,
             "num": values.numel(),
             "sum": values.sum().item(),
             "sum_squares": values.dot(values).item(),
-            "bucket_limits": torch.linspace(low, high, buckets + 1)[1:].tolist(),
-            "bucket_counts": values.cpu().histc(buckets, low, high).tolist(),
-            "global_step": self.main_loop.log._step,
+            "bucket_limit": torch.linspace(low, high, buckets + 1)[1:].tolist(),
+            "bucket": values.cpu().histc(buckets, low, high).tolist(),
         }
-        self._histograms.append(histogram)
+        value = {"tag": tag, "histo": histogram}
+        self._histograms.append({"step": self.main_loop.log._step, "value": value})
 
     def _folder(self) -> Path:
         return self._log_dir or self.main_loop.log.run_dir / "tensorboard"  # type: ignore[operator]
@@ -102,13 +102,33 @@ class TensorBoard(TrainingExtension):
         return list(self._folder().glob(f"events.out.tfevents.*{self._suffix()}"))
 
     def _open(self, first_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        """Not a SummaryWriter: its thread hides a full disk, and its files may sort wrongly."""
+        from tensorboard.compat.proto.event_pb2 import SessionLog
 
         self._cut_back()
-        # purge_step is for a TensorBoard that is running, and has read what was cut.
-        self._writer = SummaryWriter(
-            str(self._folder()), purge_step=first_step, flush_secs=5, filename_suffix=self._suffix()
-        )
+        self._folder().mkdir(parents=True, exist_ok=True)
+        name = f"events.out.tfevents.{time.time_ns():020}{self._suffix()}"
+        self._file = (self._folder() / name).open("xb")
+        self._write(0, file_version="brain.Event:2")
+        # This is for a TensorBoard that is running, and has read what was cut.
+        self._write(first_step, session_log={"status": SessionLog.START})
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        event = Event(wall_time=time.time(), step=step, **content)
+        RecordWriter(self._file).write(event.SerializeToString())
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunFolderError(
+                f"Cannot write TensorBoard's events to {self._folder()}: {error.strerror}. Free "
+                "some space, or choose a log_dir that is a writable folder."
+            ) from error
 
     def _cut_back(self) -> None:
         for file in self._files() if self.main_loop.log.run_dir else ():
@@ -118,12 +138,28 @@ class TensorBoard(TrainingExtension):
                 os.truncate(file, self._sizes[file.name])
 
     def _measure(self) -> None:
-        if self._writer is not None:
-            self._writer.flush()
-            self._sizes = {file.name: file.stat().st_size for file in self._files()}
+        if self._file is not None:
+            with self._explained():
+                os.fsync(self._file.fileno())  # the checkpoint will count on these bytes
+            self._sizes = self._sizes | {Path(self._file.name).name: self._file.tell()}
 
     def _close(self) -> None:
-        if self._writer is not None:
-            self._measure()
-            self._writer.close()
-            self._writer = None
+        if self._file is not None:
+            with suppress(OSError):  # each row was flushed, so it has been raised already
+                self._measure()
+            with suppress(OSError):
+                self._file.close()
+            self._file = None
+
+
+def _to_value(key: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, str):
+        return {"tag": key, "simple_value": value}
+    # Indented, or it would be read as Markdown.
+    text = textwrap.indent("\n".join(value.splitlines()), "    ", lambda _: True)
+    shape = {"dim": [{"size": 1}]}
+    return {
+        "tag": f"{key}/text_summary",
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+        "tensor": {"dtype": "DT_STRING", "string_val": [text.encode()], "tensor_shape": shape},
+    }

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker._history.errors import InvalidTypeError
+from stoker._history.errors import InvalidTypeError, RunFolderError
 
 _SEQUENCES: dict[str, Any] = {
     "$size": torch.Size,
@@ -133,7 +133,13 @@ def decode(node: Any, tensors: Mapping[str, Tensor], *, on_device: bool = False)
             return array[0] if body[2] is None else array.reshape(body[2])
         return _rebuild(tag, build(body))
 
-    return build(node)
+    try:
+        return build(node)
+    except (ValueError, TypeError, LookupError) as error:
+        raise RunFolderError(
+            f"The checkpoint holds something that Stoker does not write ({error}), and was not "
+            "loaded. Restore it from a copy."
+        ) from error
 
 
 def _rebuild(tag: str, body: Any) -> Any:

@@ -16,7 +16,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from stoker._history.errors import RunFolderError, warn
+from stoker._history.folder import sync
 from stoker._history.schema import CHECKPOINTS_FOLDER, FORMAT_VERSION, require_known_format
+from stoker._history.values import to_json
 
 MODEL_FILE = "model.safetensors"
 MODEL_PREFIX = "model:"  # of the names by which the state refers to that file's tensors
@@ -26,6 +28,7 @@ _MANIFEST_FILE = "manifest.json"
 _FILES = (MODEL_FILE, _TENSORS_FILE, _STATE_FILE)
 # `.old` is a checkpoint that is being replaced by a later one of the same step.
 _NAME = re.compile(r"step-(\d{8,})(\.old)?")
+_BLANK = "0" * 64  # stands where the manifest's own checksum will, while that is worked out
 _STAGING, _TRASH = ".staging", ".trash"
 
 
@@ -51,6 +54,13 @@ class Checkpoints:
         names = sorted(os.listdir(self.folder), reverse=True) if self.folder.is_dir() else []
         found = {int(match[1]): name for name in names if (match := _NAME.fullmatch(name))}
         return {step: self.folder / found[step] for step in sorted(found)}
+
+    def identities(self) -> set[tuple[str, int]]:
+        """Changes whenever a checkpoint comes, goes or is replaced."""
+        if not self.folder.is_dir():
+            return set()
+        with os.scandir(self.folder) as entries:
+            return {(entry.name, entry.inode()) for entry in entries}
 
     def newest_whole(self) -> Path | None:
         """Warns of each damaged one that it passes; raises if there are only such."""
@@ -90,17 +100,18 @@ class Checkpoints:
                 shutil.copymode(staging / _STATE_FILE, staging / name)
             checksums = {name: _checksum(staging / name) for name in _FILES}
             manifest = {"format": FORMAT_VERSION, "step": step, **details, "sha256": checksums}
-            manifest["manifest_sha256"] = _manifest_checksum(manifest)
-            (staging / _MANIFEST_FILE).write_text(json.dumps(manifest, indent=2))
+            text = to_json(manifest | {"manifest_sha256": _BLANK}, indent=2).encode()
+            own = hashlib.sha256(text).hexdigest().encode()
+            (staging / _MANIFEST_FILE).write_bytes(own.join(text.rsplit(_BLANK.encode(), 1)))
             for path in (*staging.iterdir(), staging):
-                _sync(path)
+                sync(path)
             replaced = final.with_suffix(".old")
             if final.exists():
                 self._discard(replaced)
                 final.rename(replaced)
             staging.rename(final)
-            _sync(self.folder)
-            _sync(self.folder.parent)
+            sync(self.folder)
+            sync(self.folder.parent)
             self._discard(replaced)
         except (OSError, SafetensorError) as error:
             shutil.rmtree(staging, ignore_errors=True)
@@ -116,7 +127,7 @@ class Checkpoints:
                 self._discard(paths[step])
 
     def tidy(self, resumed_step: int) -> None:
-        """Clear what a kill left, and set aside damaged checkpoints that the run will pass again."""
+        """Clear what a kill left, and set aside the damaged checkpoints of later steps."""
         for name in (_STAGING, _TRASH):
             shutil.rmtree(self.folder / name, ignore_errors=True)
         for step, path in self.paths().items():
@@ -136,10 +147,14 @@ class Checkpoints:
 
 def read_manifest(path: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((path / _MANIFEST_FILE).read_bytes())
-        whole = manifest["manifest_sha256"] == _manifest_checksum(manifest)
-    except (OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads(text := (path / _MANIFEST_FILE).read_bytes())
+        own = manifest["manifest_sha256"]
+        blanked = _BLANK.encode().join(text.rsplit(own.encode(), 1))
+        whole = own == hashlib.sha256(blanked).hexdigest()
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         whole = False
+    except OSError as error:
+        raise _unreadable(path / _MANIFEST_FILE, error) from error
     if not whole:
         raise _damaged(path / _MANIFEST_FILE, "is missing or does not match its checksum")
     require_known_format(manifest["format"], path)
@@ -149,10 +164,15 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def verify(path: Path) -> None:
     checksums = read_manifest(path)["sha256"]
     for name in _FILES:
-        if not (path / name).is_file():
-            raise _damaged(path / name, "is missing")
-        if _checksum(path / name) != checksums.get(name):
-            raise _damaged(path / name, "does not match its checksum")
+        try:
+            if _checksum(path / name) != checksums.get(name):
+                raise _damaged(path / name, "does not match its checksum")
+        except DamagedCheckpointError:
+            raise
+        except FileNotFoundError:
+            raise _damaged(path / name, "is missing") from None
+        except OSError as error:
+            raise _unreadable(path / name, error) from error
 
 
 def read(path: Path) -> Contents:
@@ -161,7 +181,7 @@ def read(path: Path) -> Contents:
         weights = safetensors.torch.load_file(path / MODEL_FILE)
         tensors = safetensors.torch.load_file(path / _TENSORS_FILE)
         state = json.loads((path / _STATE_FILE).read_bytes())
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, RuntimeError, ValueError, SafetensorError) as error:
         raise _damaged(path, f"holds something other than JSON and tensors ({error})") from error
     tensors |= {MODEL_PREFIX + name: tensor for name, tensor in weights.items()}
     return Contents(read_manifest(path), state, tensors)
@@ -185,23 +205,13 @@ def _damaged(path: Path, problem: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"A checkpoint is damaged: {path} {problem}.")
 
 
+def _unreadable(path: Path, error: OSError) -> RunFolderError:
+    """A refusal is no sign of damage, so it must not send the run back to an older checkpoint."""
+    if isinstance(error, PermissionError):
+        return RunFolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.")
+    return _damaged(path, f"cannot be read ({error.strerror})")
+
+
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _manifest_checksum(manifest: dict[str, Any]) -> str:
-    rest = {name: value for name, value in manifest.items() if name != "manifest_sha256"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
-
-
-def _sync(path: Path) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        if not path.is_dir():  # Windows and some network file systems cannot sync a folder
-            raise

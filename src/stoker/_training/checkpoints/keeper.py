@@ -3,6 +3,8 @@
 import os
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +57,9 @@ class Keeper:
         loop, log = self._loop, self._log
         if not self.in_step:
             parts = optimizers_and_schedulers(loop)
-            self._settings = settings.describe(log.config, loop.algorithm.model, parts, loop.data)
+            self._settings = settings.describe(
+                log.config, loop.algorithm.model, parts, loop._life.stream
+            )
         self._require_shared_folder()
         name, self._changed, self.in_step = processes.from_main(self._choose_checkpoint)
         if processes.count() > 1:
@@ -64,8 +68,9 @@ class Keeper:
                 log._database = Database(image=image)
         if name:
             self._saved = files.read(self._checkpoints.folder / name)
-            self._loading(snapshot.restore_model, self._saved)
-            snapshot.restore_progress(loop, self._saved)
+            with self._explaining_misfit(self._saved):
+                snapshot.restore_model(loop, self._saved)
+                snapshot.restore_progress(loop, self._saved)
         elif not self.in_step:
             log._cut_back(0, epochs=0, findings=0)
 
@@ -80,8 +85,9 @@ class Keeper:
                 stop = None
             log.status.update(own_status, stop_reason=stop)
             same_data = not any(section == "data" for section, _ in self._changed)
-            with settings.keeping_new(optimizers_and_schedulers(loop), self._changed):
-                self._loading(snapshot.restore_training, saved, same_data=same_data)
+            parts = optimizers_and_schedulers(loop)
+            with self._explaining_misfit(saved), settings.keeping_new(parts, self._changed):
+                snapshot.restore_training(loop, saved, same_data=same_data)
             if loop._life.delivered == log._step and not self._changed:
                 self._finished_at = (log._step, log.status["epochs_done"])
         log._set_entry("config", log.config)
@@ -95,7 +101,7 @@ class Keeper:
             log._keep_committing(stale_rows=processes.count() == 1)
         return saved is not None
 
-    def save(self, keep: int | None, best: dict[str, Any] | None, *, last_chance: bool) -> None:
+    def save(self, keep: int | None, best: dict[str, Any] | None) -> None:
         """Commit the history, publish a checkpoint, and only then drop old ones."""
         loop, log = self._loop, self._log
         if self._saved or self._finished_at == (log._step, log.status["epochs_done"]):
@@ -104,9 +110,7 @@ class Keeper:
         weights, state, tensors = snapshot.take(loop)
 
         def publish() -> None:
-            if not log._commit(wait=last_chance or bool(best and best["step"] == log._step)):
-                warn("A checkpoint was skipped: another program keeps the history locked.")
-                return
+            log._commit(wait=True)
             details = {
                 "epochs": log.status["epochs_done"],
                 "best": best,
@@ -139,10 +143,12 @@ class Keeper:
             self._require_nothing_to_lose(before)
         recorded = files.read_manifest(path)["settings"] if path else log._stored_entry("settings")
         changes = settings.differences(recorded or self._settings, self._settings)
-        self._require_allowed(changes, has_checkpoint=path is not None)
+        if path or before["iterations_done"]:  # a script that failed at once may be mended freely
+            self._require_allowed(changes, has_checkpoint=path is not None)
         if path is None:
             warn(
-                f"The run in {folder} ended before its first checkpoint. It starts again from step 0."
+                f"The run in {folder} ended before its first checkpoint. "
+                "It starts again from step 0."
             )
         elif not before or before["iterations_done"] < files.read_manifest(path)["step"]:
             warn(f"The history in {folder} ends before {path.name}, so it will have a gap.")
@@ -156,8 +162,8 @@ class Keeper:
             )
         if before["state"] == "finished" and before["iterations_done"]:
             raise ResumeError(
-                f"{self._folder} holds a finished run that saved no checkpoint, so it cannot go on, "
-                "and starting again would erase its history. Choose another run_dir."
+                f"{self._folder} holds a finished run that saved no checkpoint, so it cannot go "
+                "on, and starting again would erase its history. Choose another run_dir."
             )
         if self._log._step:
             raise ResumeError(
@@ -166,10 +172,12 @@ class Keeper:
             )
 
     def _require_allowed(self, changes: dict[tuple[str, str], str], has_checkpoint: bool) -> None:
-        # State that belongs to other shapes or another class cannot be carried over.
+        parts = optimizers_and_schedulers(self._loop)
+        # State that belongs to other shapes or another optimizer cannot be carried over.
         hard = has_checkpoint and any(
-            section == "model" or (section != "config" and name == "class" and "was" in text)
-            for (section, name), text in changes.items()
+            section == "model"
+            or (name in ("class", "groups") and isinstance(parts.get(section), Optimizer))
+            for section, name in changes
         )
         if changes and (hard or self._resume == "auto"):
             listed = "".join(f"\n  {text}" for text in list(changes.values())[:30])
@@ -182,9 +190,10 @@ class Keeper:
             )
             raise ResumeError(f"The run in {self._folder} has other settings:{listed}{more}\n{fix}")
 
-    def _loading(self, restore: Any, saved: files.Contents, **options: Any) -> None:
+    @contextmanager
+    def _explaining_misfit(self, saved: files.Contents) -> Iterator[None]:
         try:
-            restore(self._loop, saved, **options)
+            yield
         except StokerError:
             raise
         except (RuntimeError, ValueError, KeyError) as error:

@@ -1,7 +1,7 @@
 """The settings that a run started with: a resume compares them, and may override them."""
 
 import copy
-import json
+import functools
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stoker._basics.modules import plain_name
-from stoker._history.values import flatten, to_plain
+from stoker._history.values import flatten, to_json, to_plain
 from stoker._training.data.source import count_batches, samplers_of
+from stoker._training.data.stream import DataStream
 
 Settings = dict[str, dict[str, Any]]  # section → name → JSON value
 
@@ -26,16 +27,18 @@ _seen: "weakref.WeakKeyDictionary[Any, tuple[Any, Any]]" = weakref.WeakKeyDictio
 
 
 def describe(
-    config: dict[str, Any], model: nn.Module, parts: Mapping[str, Any], data: Any
+    config: dict[str, Any], model: nn.Module, parts: Mapping[str, Any], stream: DataStream
 ) -> Settings:
     """`parts` are the optimizers and schedulers, by name."""
     shapes = {
         plain_name(model, name): None if nn.parameter.is_lazy(one) else list(one.shape)
         for name, one in model.named_parameters()
     }
+    data = stream.data
     sizes = (getattr(part, "batch_size", None) for part in (data, *samplers_of(data)))
     dataset = getattr(data, "dataset", None)
     extent = {
+        "kind": stream.source.kind,
         "batch_size": next((size for size in sizes if size is not None), None),
         "length in batches": count_batches(data),
         "length in examples": None if dataset is None else count_batches(dataset),
@@ -59,8 +62,9 @@ def note_left(part: Any) -> None:
 
 
 def _values(part: Any) -> dict[str, Any]:
-    values = {"class": type(part).__name__}
+    values: dict[str, Any] = {"class": type(part).__name__}
     if isinstance(part, Optimizer):
+        values["groups"] = len(part.param_groups)
         for index, group in enumerate(part.param_groups):
             values |= {_in_group(name, index): value for name, value in _public(group).items()}
     elif hasattr(part, "state_dict"):
@@ -85,7 +89,7 @@ def _public(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _differ(first: Any, second: Any) -> bool:
-    return first != second and json.dumps(first) != json.dumps(second)  # NaN is not itself
+    return first != second and to_json(first) != to_json(second)  # NaN is not itself
 
 
 def differences(recorded: Settings, now: Settings) -> dict[tuple[str, str], str]:
@@ -102,7 +106,7 @@ def differences(recorded: Settings, now: Settings) -> dict[tuple[str, str], str]
                 unknown = section == "model" and None in (old[name], new[name])
                 if unknown or not _differ(old[name], new[name]):
                     continue
-            elif section not in ("config", "model") and not name.startswith("lr of group"):
+            elif section not in ("config", "model"):
                 continue  # another version of torch has other options
             before, after = (repr(one[name]) if name in one else _ABSENT for one in (old, new))
             found[section, name] = f"{section} {name}: was {before}, is now {after}"
@@ -117,40 +121,49 @@ def keeping_new(parts: Mapping[str, Any], changed: set[tuple[str, str]]) -> Iter
     """
     optimizers = {name: part for name, part in parts.items() if isinstance(part, Optimizer)}
     sections = {section for section, _ in changed}
+    plateaus = {name: part for name, part in parts.items() if isinstance(part, ReduceLROnPlateau)}
+    schedulers = {n: part for n, part in parts.items() if n not in optimizers and n not in plateaus}
     touched = [optimizers[name] for name in sections & set(optimizers)]
-    schedulers = {
-        name: (part, copy.deepcopy(part.state_dict()))
-        for name, part in parts.items()
-        if name not in optimizers and (name in sections or getattr(part, "optimizer", 0) in touched)
-    }
+    touched += [getattr(schedulers[name], "optimizer", None) for name in sections & set(schedulers)]
+    rerun = [one for one in schedulers.values() if getattr(one, "optimizer", 0) in touched]
     fresh = {
-        one: [
+        name: [
             copy.deepcopy({k: v for k, v in g.items() if k != "params"}) for g in one.param_groups
         ]
-        for one in optimizers.values()
+        for name, one in optimizers.items()
     }
-    yield
+    limits = {
+        name: {n: v for n, v in vars(one).items() if (name, n) in changed}
+        for name, one in plateaus.items()
+    }
+    saved: dict[Any, Any] = {}
+    for scheduler in rerun:  # it may be of another class now, so its state is only looked at
+        scheduler.load_state_dict = functools.partial(saved.__setitem__, scheduler)
+    try:
+        yield
+    finally:
+        for scheduler in rerun:
+            del scheduler.load_state_dict
     for section, optimizer in optimizers.items():
-        for index, group in enumerate(optimizer.param_groups):
-            for name, value in fresh[optimizer][index].items():
-                if (section, _in_group(name, index)) in changed:
+        restarts = any(one.optimizer is optimizer for one in rerun)
+        for index, (group, new) in enumerate(
+            zip(optimizer.param_groups, fresh[section], strict=False)
+        ):
+            for name, value in new.items():
+                if (section, _in_group(name, index)) in changed or (
+                    restarts and name.endswith(("lr", "_momentum"))
+                ):
                     group[name] = value
-    for section, (scheduler, state) in schedulers.items():
-        if isinstance(scheduler, ReduceLROnPlateau):
-            vars(scheduler).update({n: v for n, v in state.items() if (section, n) in changed})
-            continue
-        done = _steps_of(scheduler)
-        scheduler.load_state_dict(state)
-        optimizer = scheduler.optimizer
-        for group, start in zip(optimizer.param_groups, fresh.get(optimizer, ()), strict=False):
-            group.update({name: start[name] for name in start if name.endswith("lr")})
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch objects to a step before the optimizer's
-            for _ in range(done - _steps_of(scheduler)):
+    for section, scheduler in plateaus.items():
+        vars(scheduler).update(limits[section])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch objects to a step before the optimizer's
+        for scheduler, state in saved.items():
+            for _ in range(_steps_in(state) - _steps_in(scheduler.state_dict())):
                 scheduler.step()
 
 
-def _steps_of(scheduler: Any) -> int:
-    if hasattr(scheduler, "last_epoch"):
-        return int(scheduler.last_epoch)
-    return _steps_of(scheduler._schedulers[0]) if hasattr(scheduler, "_schedulers") else 0
+def _steps_in(state: Mapping[str, Any]) -> int:
+    if "last_epoch" in state:
+        return int(state["last_epoch"])
+    return _steps_in(state["_schedulers"][0]) if "_schedulers" in state else 0

@@ -6,7 +6,12 @@ from pathlib import Path
 from torch import nn
 
 from stoker._basics.modules import load_plain_state_dict
-from stoker._history.errors import InvalidTypeError, InvalidValueError, MissingRunError
+from stoker._history.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    MissingRunError,
+    RunFolderError,
+)
 from stoker._history.folder import folder_path
 from stoker._training.checkpoints import files
 from stoker._training.checkpoints.codec import decode
@@ -24,14 +29,25 @@ def load_weights(
         raise InvalidTypeError(
             f"load_weights(model, run_dir) takes an nn.Module first, not a {type(model).__name__}."
         )
-    path = _choose(files.Checkpoints(folder_path(run_dir)), which)
-    contents = files.read(path)
+    path, contents = _read(files.Checkpoints(folder_path(run_dir)), which)
     try:
         load_plain_state_dict(model, decode(contents.state["model"], contents.tensors))
     except RuntimeError as error:
         raise InvalidValueError(
             f"The weights in {path} do not fit this model. Build it as it was trained. {error}"
         ) from error
+
+
+def _read(checkpoints: files.Checkpoints, which: str | int) -> tuple[Path, files.Contents]:
+    """A run that is training may drop a checkpoint while it is read; then there is a newer one."""
+    while True:
+        before = checkpoints.identities()
+        try:
+            path = _choose(checkpoints, which)
+            return path, files.read(path)
+        except RunFolderError:
+            if checkpoints.identities() == before:
+                raise
 
 
 def _choose(checkpoints: files.Checkpoints, which: str | int) -> Path:

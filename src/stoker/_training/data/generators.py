@@ -10,7 +10,7 @@ import torch
 
 _DEPTH = 5
 _WIDTH = 64  # longer containers hold examples, not settings
-_OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, str)
+OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, str)
 
 
 class _Adapter:
@@ -41,7 +41,7 @@ def private_generators(*owners: Any, beside: Any = None) -> list[Any]:
     seen = {id(one) for one in (*global_ones, beside)}
 
     def walk(node: Any, depth: int) -> Iterator[Any]:
-        if id(node) in seen or isinstance(node, (*_OPAQUE, random.SystemRandom)):
+        if id(node) in seen or isinstance(node, (*OPAQUE, random.SystemRandom)):
             return
         seen.add(id(node))
         if isinstance(node, torch.Generator):

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from stoker._basics import processes, randomness, trees
 from stoker._history.errors import warn
+from stoker._training.data.attributes import MovingAttributes
 from stoker._training.data.fetching import fetcher
 from stoker._training.data.generators import private_generators
 from stoker._training.data.journal import Journal
@@ -21,20 +22,27 @@ from stoker._training.data.workers import Workers
 
 
 def is_indexed(data: Any) -> bool:
-    return (
-        isinstance(data, DataLoader)
-        and type(data).__iter__ is DataLoader.__iter__
-        and type(data)._get_iterator is DataLoader._get_iterator
-        and not isinstance(data.dataset, IterableDataset)
-    )
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return False
+    kind = type(data)
+    if kind.__module__.startswith("torchdata.") and kind.__name__ == "StatefulDataLoader":
+        # Its state lacks the workers' random state, and adds nothing unless the dataset has one.
+        return data.num_workers > 0 and not has_state(data.dataset)
+    return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
 
 
 class IndexedSource(Source):
     """With `share`, all processes follow the main one's order, and each loads its slice."""
 
+    kind = "indexed"
+
     def __init__(self, loader: DataLoader[Any], share: Share | None = None) -> None:
         self._loader, self._share = loader, share
         self._samplers = list(samplers_of(loader))
+        self._attributes = MovingAttributes(
+            [one for one in self._samplers if not (draws_only_at_start(one) or has_state(one))],
+            beside=loader.dataset,
+        )
         self._makers = [part for part in (loader.dataset, loader.collate_fn) if has_state(part)]
         self._order_generators = private_generators(
             loader.generator, *self._samplers, beside=loader.dataset
@@ -63,6 +71,8 @@ class IndexedSource(Source):
                 "from the global generators, which Stoker seeds for each batch."
             )
         set_epoch(self._loader, epoch)
+        if self.resumable:
+            self._attributes.begin()
         self._start = processes.from_main(start) if self._share else start()
         follows = self._share and not processes.is_main()
         with randomness.preserved() if follows else contextlib.nullcontext():
@@ -75,14 +85,15 @@ class IndexedSource(Source):
         if self._workers and self._loaded is None:
             self._loaded = self._workers.start(self._tasks(self._position), self._seed)
         if indices is END:
-            if self._loaded:
+            if self._loaded is not None:
                 next(self._loaded, None)  # lets the workers wind down
             self._start = None
+            self._attributes.end()
             return END
         self._position += 1
         self._last_indices = indices
         own = self._share.take(indices) if self._share and self.slices else indices
-        return next(self._loaded) if self._loaded else self._fetch(own)
+        return self._fetch(own) if self._loaded is None else next(self._loaded)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -91,6 +102,7 @@ class IndexedSource(Source):
             "last_indices": trees.fingerprint(self._last_indices),
             "seed": self._seed,
             "samplers": self._sampler_states(),
+            "attributes": self._attributes.state(),
             "makers": [part.state_dict() for part in self._makers],
         }
 
@@ -98,16 +110,17 @@ class IndexedSource(Source):
         # A plan has been read ahead of the checkpoint; only its replay leaves the order right.
         replayed = position is not None and (self._workers or self._share)
         with randomness.preserved(self._example_generators if replayed else self.generators):
-            self._repeat_earlier_epochs(epoch)
             if position is None:
                 self._load_samplers(state["samplers"])
                 self._seed = state["seed"]
             else:
                 set_epoch(self._loader, epoch)
                 self._start = state["start"]
+                self._attributes.begin(state["attributes"])
                 self._go_to_start(state["start"])
                 self._open(epoch, state["journal"])
                 self._skip(position, state["last_indices"])
+        self._attributes.load(state["attributes"])
         for part, saved in zip(self._makers, state["makers"], strict=False):
             part.load_state_dict(saved)
 
@@ -162,15 +175,6 @@ class IndexedSource(Source):
                 "The sampler gave another order than before the run stopped, so this epoch is not "
                 "resumed exactly. Seed the sampler, or give it state_dict and load_state_dict."
             )
-
-    def _repeat_earlier_epochs(self, epochs: int) -> None:
-        """An unknown sampler may count its epochs or keep its last order, where nobody can see."""
-        for sampler in self._samplers:
-            if not (draws_only_at_start(sampler) or has_state(sampler)):
-                for _ in range(0 if self._begun or hasattr(sampler, "set_epoch") else epochs):
-                    for _ in self._samplers[0]:
-                        pass
-                return
 
     def _go_to_start(self, start: dict[str, Any]) -> None:
         randomness.restore(start["random"], self._order_generators)

@@ -1,18 +1,28 @@
 """Data that can only be iterated: it resumes through its own state, or by replay."""
 
+import inspect
 import sys
 import time
+import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from stoker._basics import processes, randomness, trees
 from stoker._history.errors import ResumeError, warn
+from stoker._training.data.attributes import MovingAttributes
 from stoker._training.data.generators import private_generators
+from stoker._training.data.indexed import is_indexed
 from stoker._training.data.journal import Journal
-from stoker._training.data.source import END, Source, has_state, set_epoch
+from stoker._training.data.passes import SeededPasses
+from stoker._training.data.source import END, Source, has_state, samplers_of, set_epoch
 from stoker._training.data.workers import shielded_iter, shut_down
+
+_PROGRESS_SECONDS = 2
+# How far each one-shot iterator has been read: a second fit() on it has nothing to replay.
+_read_so_far: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 class _IteratedSource(Source):
@@ -21,12 +31,13 @@ class _IteratedSource(Source):
         self._ready_made = type(data) in (list, tuple)
         self.generators = [] if self._ready_made else private_generators(data)
         self._iterator: Iterator[Any] = iter(())
+        self._persistent = bool(getattr(data, "persistent_workers", False))
 
-    def _iterate(self, epoch: int) -> None:
-        if not getattr(self._data, "persistent_workers", False):
+    def _iterate(self, epoch: int, passes: SeededPasses | None) -> None:
+        if not self._persistent:
             self.stop_workers()
         set_epoch(self._data, epoch)
-        self._iterator = shielded_iter(self._data)
+        self._iterator = shielded_iter(self._data, passes)
 
     def stop_workers(self) -> bool:
         if stopped := shut_down(self._data, self._iterator):
@@ -37,14 +48,26 @@ class _IteratedSource(Source):
 class ReplayedSource(_IteratedSource):
     """Resumes by reading the epoch again from its start, under the random state that it had."""
 
+    kind = "replayed"
+
     def __init__(self, data: Any) -> None:
         super().__init__(data)
+        self._attributes = MovingAttributes([] if self._ready_made else [data])
         self._start: dict[str, Any] | None = None
+        self._birth: dict[str, Any] | None = None  # what persistent workers got their seed from
         self._journal: Journal | None = None
         self._last: Any = None
         self._position = 0
 
     def begin(self, epoch: int) -> None:
+        if self.resumable:
+            self._attributes.begin()
+            if self._persistent and not self._birth and private_generators(self._data.dataset):
+                warn(
+                    "The dataset has a random generator of its own, whose state in persistent "
+                    "workers cannot be saved: a resumed run will draw other numbers. Draw from "
+                    "the global generators, which Stoker seeds for each epoch."
+                )
         self._start = randomness.capture(self.generators)
         self._open(epoch, None)
 
@@ -55,36 +78,59 @@ class ReplayedSource(_IteratedSource):
             batch = next(self._iterator, END)
         self._position += 1
         self._last = None if batch is END else batch
+        if batch is END:
+            self._journal = None
+            self._attributes.end()
         return batch
 
     def state(self) -> dict[str, Any]:
+        if self._iterator is self._data:
+            with suppress(TypeError):  # not all iterators can be weakly referred to
+                _read_so_far[self._data] = self._position
         return {
             "start": self._start,
+            "birth": self._birth,
+            "attributes": self._attributes.state(),
             "journal": self._journal.entries if self._journal else {},
             "last_batch": trees.fingerprint(self._last),
         }
 
     def resume(self, state: dict[str, Any], epoch: int, position: int | None) -> None:
-        if position is None:
-            return
-        with randomness.preserved(self.generators):
-            self._start = state["start"]
-            randomness.restore(state["start"], self.generators)
-            self._open(epoch, state["journal"])
-            self._replay(position)
+        self._start, self._birth = state["start"], state["birth"]
+        if position is not None:
+            with suppress(TypeError):
+                if _read_so_far.pop(self._data, None) == position:
+                    self._open(epoch, state["journal"])
+                    self._position = position
+                    return
+            with randomness.preserved(self.generators):
+                self._attributes.begin(state["attributes"])
+                randomness.restore(state["start"], self.generators)
+                self._open(epoch, state["journal"])
+                self._replay(position)
+        self._attributes.load(state["attributes"])
         if position and trees.fingerprint(self._last) != state["last_batch"]:
             warn(
                 f"Replaying the data gave another batch {position} than before the run stopped, so "
-                "it is not resumed exactly. Seed the data, or give it state_dict and load_state_dict."
+                "it is not resumed exactly. Seed the data, or give it a state_dict."
             )
 
     def _open(self, epoch: int, journal: dict[int, Any] | None) -> None:
-        self._iterate(epoch)
+        passes = SeededPasses(epoch) if self._persistent else None
+        if self._birth and epoch and getattr(self._data, "_iterator", True) is None:
+            # In an unbroken run the workers would still be there, and no seed would be drawn.
+            with randomness.preserved(self.generators):
+                randomness.restore(self._birth, self.generators)
+                self._iterate(epoch, passes)
+        else:
+            self._birth = self._birth or (self._start if self._persistent else None)
+            self._iterate(epoch, passes)
         self._position = 0
         if self.resumable and not self._ready_made:
             self._journal = Journal(randomness.capture(), journal)
 
     def _replay(self, batches: int) -> None:
+        shows = self.shows_progress and processes.is_main() and not self._ready_made
         shown = time.monotonic()
         for done in range(batches):
             journal, iterator = self._journal, self._iterator
@@ -94,10 +140,9 @@ class ReplayedSource(_IteratedSource):
                     f"The run stopped {batches} batches into its epoch, but the data now ends "
                     f"after {done}. Pass the same data, made afresh if it is a generator."
                 )
-            if self.shows_progress and processes.is_main() and not self._ready_made:
-                if done + 1 == batches or time.monotonic() - shown > 5:
-                    shown = time.monotonic()
-                    print(f"Replaying the data: {done + 1} of {batches} batches", file=sys.stderr)
+            if shows and (done + 1 == batches or time.monotonic() - shown > _PROGRESS_SECONDS):
+                shown = time.monotonic()
+                print(f"Replaying the data: {done + 1} of {batches} batches", file=sys.stderr)
         self._position = batches
         if self._journal:
             self._journal.end_replay()
@@ -106,54 +151,87 @@ class ReplayedSource(_IteratedSource):
 def state_owner(data: Any) -> Any:
     """What keeps the data's position, if anything does. Workers' copies of a dataset are hidden."""
     if has_state(data):
-        return data
+        return None if _state_is_no_help(data) else data
     if isinstance(data, DataLoader) and not data.num_workers and has_state(data.dataset):
         return data.dataset
     return None
 
 
+def _state_is_no_help(data: Any) -> bool:
+    """Over a stream without state, torchdata replays too, but under another random state."""
+    if not type(data).__module__.startswith("torchdata.") or not isinstance(data, DataLoader):
+        return False
+    dataset = data.dataset
+    return is_indexed(data) or (
+        isinstance(dataset, IterableDataset)
+        and inspect.isgeneratorfunction(dataset.__iter__)
+        and not has_state(dataset)
+    )
+
+
 class StatefulSource(_IteratedSource):
     """Data that saves its own position, such as torchdata's `StatefulDataLoader`."""
+
+    kind = "stateful"
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
         self._owner = state_owner(data)
+        # What is the dataset's own is left to its state_dict, which may rewind it on purpose.
+        self._loaders_generators = private_generators(
+            getattr(data, "generator", None) if isinstance(data, DataLoader) else None,
+            *samplers_of(data),
+            beside=getattr(data, "dataset", None),
+        )
         self._epoch: int | None = None
+        self._start: dict[str, Any] = {}
+        self._workers = data.num_workers if isinstance(data, DataLoader) else 0
+        self._made = [0] * self._workers  # how many batches of this epoch each worker has given
+        self._made_at_snapshot = self._made.copy()
         self._may_be_spent = False
 
     def begin(self, epoch: int) -> None:
-        self._epoch = epoch
-        self._iterate(epoch)
+        self._epoch, self._start = epoch, randomness.capture(self._loaders_generators)
+        self._made, self._made_at_snapshot = [0] * self._workers, [0] * self._workers
+        self._iterate(epoch, SeededPasses(epoch, self._made))
 
     def next(self) -> Any:
         batch = next(self._iterator, END)
         if batch is END and self._may_be_spent and self._epoch is not None:
-            self._iterate(self._epoch)  # the loaded state was the end of the epoch before
+            # The loaded state was the end of the epoch before, and only now is that used up.
+            randomness.restore(self._start, self._loaders_generators)
+            self.begin(self._epoch)
             batch = next(self._iterator, END)
         self._may_be_spent = False
+        if batch is not END and hasattr(self._iterator, "_last_yielded_worker_id"):
+            self._count_batch(self._iterator)
         return batch
 
     def state(self) -> dict[str, Any]:
-        # Asking a loader that has not begun would make it begin, and draw random numbers.
-        return {} if self._epoch is None else {"own": self._owner.state_dict()}
+        if self._epoch is None:
+            return {}  # asking a loader that has not begun would make it begin, and draw
+        own = self._owner.state_dict()
+        return {"own": own, "start": self._start, "made": self._made_at_snapshot, "now": self._made}
 
     def resume(self, state: dict[str, Any], epoch: int, position: int | None) -> None:
         if "own" not in state:
             return
-        own, self._epoch = state["own"], epoch
-        # torchdata would start twice, and draw twice, from a finished state: let it finish again.
+        self.stop_workers()
+        own, self._epoch, self._start = state["own"], epoch, state["start"]
+        self._made, self._made_at_snapshot = list(state["now"]), list(state["made"])
+        # From a finished state torchdata would start twice, and draw twice.
         finished = position is None and isinstance(own, dict) and own.get("_iterator_finished")
-        with randomness.preserved(self.generators if position is None else ()):
+        with randomness.preserved(
+            self.generators if position is None else self._loaders_generators
+        ):
             set_epoch(self._data, epoch)
+            randomness.restore(self._start, self._loaders_generators)
             self._owner.load_state_dict(own | {"_iterator_finished": False} if finished else own)
-            if position is not None or finished:
-                self._iterate(epoch)
-            if finished:
-                next(self._iterator, END)
-        self._may_be_spent = position is None and not finished
-        if position and getattr(self._data, "num_workers", 0):
-            warn(
-                "The loader resumes from its own state_dict, which does not hold its workers' "
-                "random state: random augmentation in this epoch differs from an unbroken run's. "
-                "A plain DataLoader over a map-style dataset resumes exactly."
-            )
+            if position is not None or finished:  # torchdata loads its state only now
+                self._iterate(epoch, SeededPasses(epoch, self._made_at_snapshot, bool(finished)))
+        self._may_be_spent = position is None
+
+    def _count_batch(self, iterator: Any) -> None:
+        self._made[iterator._last_yielded_worker_id] += 1
+        if iterator._snapshot["_snapshot_step"] == iterator._num_yielded:
+            self._made_at_snapshot = self._made.copy()

@@ -36,9 +36,9 @@ class Journal:
             self._full = True
             warn(
                 f"The data draws from the same global generator as training, at every batch. Past "
-                f"{_MOST_ENTRIES} batches into an epoch, resuming is exact only if no random choice "
-                "outlives its batch, as it does in a shuffle buffer. Give the data a generator of "
-                "its own, or a state_dict."
+                f"{_MOST_ENTRIES} batches into an epoch, resuming is exact only if no random "
+                "choice outlives its batch, as it does in a shuffle buffer. Give the data a "
+                "generator of its own, or a state_dict."
             )
         return item
 

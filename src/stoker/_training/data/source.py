@@ -13,11 +13,13 @@ class Source(ABC):
     """One kind of data, read an epoch at a time.
 
     Attributes:
+        kind: its name in a checkpoint.
         generators: the data's own generators; their state is training's random state too.
         resumable: whether a checkpoint may be taken, which is worth some bookkeeping.
         shows_progress: whether a replay says how far it is.
     """
 
+    kind: str
     generators: list[Any]
     resumable = False
     shows_progress = True

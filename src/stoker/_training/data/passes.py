@@ -1,0 +1,55 @@
+"""Seeding the workers of a loader that Stoker can only iterate, so that new ones can take over."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import _DatasetKind, get_worker_info
+
+from stoker._basics import randomness
+
+
+@dataclasses.dataclass
+class SeededPasses:
+    """Runs in a new worker, and from then on steps in wherever that begins a pass over its data.
+
+    Attributes:
+        epoch: that of the first pass.
+        made: how many batches of it each worker has given already. With this, each batch gets a
+            seed of its own; without, each pass after epoch 0 does.
+        idle: the first pass only loads a state, and must read nothing.
+    """
+
+    epoch: int
+    made: list[int] | None = None
+    idle: bool = False
+
+    def __call__(self, worker_id: int) -> None:
+        self._seed = get_worker_info().seed  # type: ignore[union-attr]
+        self._batches = self.made[worker_id] if self.made and not self.idle else 0
+        self._first = True
+        _DatasetKind.create_fetcher = functools.partial(self._begin, _DatasetKind.create_fetcher)  # type: ignore[method-assign]
+
+    def _begin(self, create: Callable[..., Any], kind: Any, dataset: Any, *options: Any) -> Any:
+        if not self._first:
+            self.idle = False
+            if self._batches:  # a persistent worker's next epoch
+                self.epoch, self._batches = self.epoch + 1, 0
+                if hasattr(dataset, "set_epoch"):
+                    dataset.set_epoch(self.epoch)
+        self._first = False
+        if self.epoch:
+            randomness.reseed(randomness.derive_seed(self._seed, self.epoch))
+        fetcher = create(kind, dataset, *options)
+        fetcher.fetch = functools.partial(self._fetch, fetcher.fetch)
+        return fetcher
+
+    def _fetch(self, fetch: Callable[[Any], Any], indices: Any) -> Any:
+        if self.idle:
+            raise StopIteration
+        if self.made:
+            randomness.reseed(randomness.derive_seed(self._seed, self.epoch, self._batches))
+        batch = fetch(indices)
+        self._batches += 1
+        return batch
