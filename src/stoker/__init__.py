@@ -32,10 +32,11 @@ _HOMES = {
     "_training.checkpoints.weights": ["load_weights"],
     "_training.gradient_descent": ["GradientDescent"],
     "_training.main_loop": ["MainLoop"],
+    "doctor": ["examine"],
     "evaluation": ["DataParallelPipeline", "Evaluator", "Pipeline"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-_SUBMODULES = ("evaluation", "extensions", "records", "trends")
+_SUBMODULES = ("doctor", "evaluation", "extensions", "records", "trends")
 
 __all__ = sorted(_HOME_OF)
 
@@ -68,6 +69,7 @@ if typing.TYPE_CHECKING:
     from stoker._training.checkpoints.weights import load_weights as load_weights
     from stoker._training.gradient_descent import GradientDescent as GradientDescent
     from stoker._training.main_loop import MainLoop as MainLoop
+    from stoker.doctor import examine as examine
     from stoker.evaluation import DataParallelPipeline as DataParallelPipeline
     from stoker.evaluation import Evaluator as Evaluator
     from stoker.evaluation import Pipeline as Pipeline

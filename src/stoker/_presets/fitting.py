@@ -11,6 +11,7 @@ from stoker._training.dispatcher import checked_extensions
 from stoker._training.main_loop import MainLoop
 from stoker.extensions import (
     Checkpoint,
+    Doctor,
     Printing,
     ProgressBar,
     Timing,
@@ -28,6 +29,7 @@ def make_loop(
     validate_every: int | None = None,
     extensions: Iterable[TrainingExtension] = (),
     progress: bool = True,
+    doctor: bool = True,
     run_dir: str | os.PathLike[str] | None = None,
     config: Any = None,
     resume: str = "auto",
@@ -42,6 +44,7 @@ def make_loop(
             means there. Endless streams need this.
         extensions: more extensions. One with a default's name replaces that default.
         progress: `False` prints nothing but warnings.
+        doctor: `False` leaves out the `Doctor`.
 
     The other arguments are `MainLoop`'s.
     """
@@ -54,6 +57,8 @@ def make_loop(
     if valid is not None:
         defaults.append(Validation(valid, **every))
     defaults.append(Timing(**Timing.default_triggers, **every))
+    if doctor:
+        defaults.append(Doctor())
     if progress:
         defaults += [ProgressBar(), Printing(**Printing.default_triggers, **every)]
     if run_dir is not None:
@@ -91,6 +96,7 @@ def fit(
     validate_every: int | None = None,
     extensions: Iterable[TrainingExtension] = (),
     progress: bool = True,
+    doctor: bool = True,
     run_dir: str | os.PathLike[str] | None = None,
     config: Any = None,
     resume: str = "auto",
@@ -109,6 +115,7 @@ def fit(
         validate_every=validate_every,
         extensions=extensions,
         progress=progress,
+        doctor=doctor,
         run_dir=run_dir,
         config=config,
         resume=resume,

@@ -2,8 +2,11 @@
 
 from stoker._training.extension import TrainingExtension
 from stoker._training.triggers import SimpleExtension
+from stoker.extensions._activation_monitor import ActivationMonitor
 from stoker.extensions._checkpoint import Checkpoint
+from stoker.extensions._doctor import Doctor
 from stoker.extensions._ema import EMA
+from stoker.extensions._gradient_monitor import GradientMonitor
 from stoker.extensions._printing import Printing
 from stoker.extensions._progress import ProgressBar
 from stoker.extensions._scheduling import Schedule, StepScheduler
@@ -11,12 +14,16 @@ from stoker.extensions._stopping import EarlyStopping, FinishAfter, TrackTheBest
 from stoker.extensions._tensorboard import TensorBoard
 from stoker.extensions._timing import Timing
 from stoker.extensions._validation import Validation
+from stoker.extensions._weight_monitor import WeightMonitor
 
 __all__ = [
     "EMA",
+    "ActivationMonitor",
     "Checkpoint",
+    "Doctor",
     "EarlyStopping",
     "FinishAfter",
+    "GradientMonitor",
     "Printing",
     "ProgressBar",
     "Schedule",
@@ -27,4 +34,5 @@ __all__ = [
     "TrackTheBest",
     "TrainingExtension",
     "Validation",
+    "WeightMonitor",
 ]

@@ -71,7 +71,9 @@ class Printing(SimpleExtension):
     def _block(self, callback: str) -> list[str]:
         loop, status = self.main_loop, self.main_loop.log.status
         steps, epochs = status["iterations_done"], status["epochs_done"]
-        heading = f"{_MARKS[callback]} at step {steps}, after {_count(epochs, 'epoch')}"
+        heading = f"{_MARKS[callback]} at step {steps}"
+        if epochs:
+            heading += f", after {_count(epochs, 'epoch')}"
         if callback == "before_epoch" and not steps:
             heading = f"Before the first epoch: {self._plan()}"
         elif callback == "after_training":
