@@ -13,6 +13,7 @@ from stoker._basics.devices import device_of
 from stoker._basics.modules import fewest_examples
 from stoker._history.errors import InvalidStateError, InvalidTypeError, warn
 from stoker._training import replicas
+from stoker._training.ballot import Ballot
 from stoker._training.checkpoints import settings
 from stoker._training.checkpoints.keeper import Keeper, optimizers_and_schedulers
 from stoker._training.data.sharing import Share
@@ -39,6 +40,7 @@ class Lifecycle:
         quiet: print nothing but warnings.
     """
 
+    ballot: Ballot
     stream: DataStream
     stepper: Stepper
     stopwatch: Stopwatch
@@ -122,6 +124,7 @@ class Lifecycle:
         self.stream.source.shows_progress = not self.quiet
         self.stepper = Stepper(algorithm, loop._recorder, loop.status)
         self.stepper.quiet = self.quiet
+        self.ballot = Ballot()
         self.stopwatch = Stopwatch(loop.profile, device_of(algorithm.model))
         loop._recorder.shared = processes.count() > 1
         loop._dispatcher.generators = self.stream.source.generators
@@ -164,16 +167,16 @@ class Lifecycle:
     def _fail(self, error: BaseException) -> None:
         status, dispatcher = self._log.status, self._loop._dispatcher
         stopped = not isinstance(error, Exception)
+        # Processes can merge their last rows only after an error that all of them raise.
+        if not self._loop._recorder.shared or getattr(error, "_source", None) is not None:
+            with contextlib.suppress(Exception):  # the error on its way out matters more
+                self.flush()
         with processes.alone():  # the others may be anywhere
             for other in [] if stopped else dispatcher.call_each("on_error", error):
                 warn(f"on_error itself raised {other!r}, while handling {error!r}.")
             if not stopped:
                 status["error"] = f"{type(error).__name__}: {error}"
             status["state"] = "interrupted" if stopped else "failed"
-            # The error on its way out matters more than one from tidying up after it.
-            if not self._loop._recorder.shared:
-                with contextlib.suppress(Exception):
-                    self.flush()
             with contextlib.suppress(Exception):
                 self._end(status["state"], in_order=False)
 
@@ -198,9 +201,17 @@ class Lifecycle:
 
 def _require_reduced_gradients(algorithm: Any, modules: list[nn.Module]) -> None:
     wrapped = any(isinstance(m, DistributedDataParallel) for one in modules for m in one.modules())
-    if modules and not wrapped and not algorithm._find(GradientDescent):
+    if not modules or algorithm._find(GradientDescent):
+        return
+    if not wrapped:
         raise InvalidTypeError(
             f"{type(algorithm).__name__} has no GradientDescent, so each process would train a "
             "model of its own. Build it from GradientDescents, or wrap its model in "
             "DistributedDataParallel."
+        )
+    if processes.is_main():
+        warn(
+            f"{type(algorithm).__name__} reduces its own gradients, and DistributedDataParallel "
+            "weighs all processes the same. An update is the whole batch's only if the batch "
+            "divides evenly among them."
         )

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from stoker._basics import processes
 from stoker._history.errors import InvalidTypeError, require_choice, require_count
 from stoker._history.folder import folder_path
 from stoker._history.log import Log
@@ -141,19 +140,19 @@ class MainLoop:
 
     def _goes_on(self) -> bool:
         """Between two steps: the one place where a run stops, and where processes agree on it."""
-        status, signal = self.status, self._life.signals.received
+        status, life = self.status, self._life
+        signal, reason = life.signals.received, status["stop_reason"]
         if self._recorder.shared:
-            own = [signal, bool(status["stop_reason"]), self._clock.read()]
-            highest, stopped, self._clock.seconds = processes.largest(own)
-            signal = int(highest)
-            if stopped:
-                status["stop_reason"] = next(filter(None, processes.gather(status["stop_reason"])))
+            signal, reason, self._clock.seconds = life.ballot.cast(
+                status["iterations_done"], signal, reason, self._clock.read()
+            )
+            status["stop_reason"] = reason or status["stop_reason"]
         if signal:
             raise Interrupted(signal)
-        self._life.flush_if_due()
+        life.flush_if_due()
         epochs, steps = status["limit_epochs"], status["limit_steps"]
         return not (
-            status["stop_reason"]
+            reason
             or (epochs is not None and status["epochs_done"] >= epochs)
             or (steps is not None and status["iterations_done"] >= steps)
         )
