@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from stoker import GradientDescent
+from stoker import GradientDescent, fit, open_run
 from stoker._history.errors import NonFiniteError
 from stoker.doctor._forensics import explain
 from stoker.evaluation import Pipeline
@@ -115,9 +115,22 @@ def test_custom_autograd_function():
     assert "All 8 examples" in finding.message
 
 
-def test_activation_checkpointing():
+def test_in_place_operation_on_a_view():
+    def root_of_one_column(x):
+        x = x.clone()
+        x[:, 2].sqrt_()
+        return x
+
+    finding = finding_for(network(Apply(root_of_one_column)), batch_with(0.0))
+    assert finding.where == "1"
+    assert "gradient of `sqrt`" in finding.message
+    assert "`x[:, 2].sqrt_()`" in finding.message
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
     inner = Apply(torch.sqrt)
-    block = Apply(lambda x: checkpoint(inner, x, use_reentrant=False))
+    block = Apply(lambda x: checkpoint(inner, x, use_reentrant=reentrant))
     block.inner = inner
     assert finding_for(network(block), batch_with(0.0)).where == "1.inner"
 
@@ -181,6 +194,28 @@ def test_a_row_that_is_masked_whole():
     assert finding.where == "2"
     assert "a mask in `1`" in finding.message
     assert "example 5 of" in finding.message
+
+
+def test_a_target_that_is_masked():
+    def evaluator(model, batch):
+        return functional.cross_entropy(model(batch[0]) + MASK, batch[1]), {}, None
+
+    targets = torch.tensor([0, 1, 3, 0, 2, 2, 1, 3])
+    finding = finding_for(Scale(), (batch_with(1.0)[0], targets), evaluator)
+    assert "mask in the loss" in finding.message
+    assert "examples 2, 7 of" in finding.message
+
+
+def test_through_fit(tmp_path):
+    model = network(Apply(logarithm))
+    descent = GradientDescent(Pipeline(model, squared_error), torch.optim.SGD(model.parameters()))
+    with pytest.raises(NonFiniteError, match="`log` made NaN in `1`"):
+        fit(
+            descent, [batch_with(1.0), batch_with(-1.0)], epochs=1, run_dir=tmp_path, progress=False
+        )
+    found = [one for one in open_run(tmp_path).findings if one.code == "nonfinite-forward"]
+    assert [(one.where, one.step) for one in found] == [("1", 2)]
+    assert load_file(tmp_path / "nonfinite/step-00000002.safetensors")["batch[0]"][5, 2] == -1
 
 
 def test_stock_transformer_with_a_causal_mask():

@@ -9,11 +9,17 @@ from torch.nn import functional
 
 from stoker import Algorithm, GradientDescent, MainLoop
 from stoker._history.errors import StokerWarning
+from stoker.doctor._forensics import explain
 from stoker.evaluation import Classification, Pipeline
-from stoker.extensions import Checkpoint, TensorBoard, TrainingExtension, Validation
-from stoker.extensions._activation_monitor import ActivationMonitor
-from stoker.extensions._gradient_monitor import GradientMonitor
-from stoker.extensions._weight_monitor import WeightMonitor
+from stoker.extensions import (
+    ActivationMonitor,
+    Checkpoint,
+    GradientMonitor,
+    TensorBoard,
+    TrainingExtension,
+    Validation,
+    WeightMonitor,
+)
 from stoker.records import WeightRecord
 
 PREFIXES = ("weights/", "grads/", "updates/", "activations/")
@@ -267,6 +273,23 @@ def test_validation_is_not_mixed_into_the_sample():
         return history(MainLoop(descent(network()), batches(), [*others, *monitors()]).run(1))
 
     assert sample(Validation(batches(2), after_batch=True)) == sample()
+
+
+def test_the_replay_of_a_failed_step_is_not_mixed_into_the_sample():
+    def sample(*watchers):
+        x, y = batches(1, (8, 4, 4))[0]
+        x[3, 0, 0] = 3e38
+        torch.manual_seed(0)
+        # With as many channels as examples, the replay has to search by halves.
+        model = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Flatten(), nn.Linear(32, 3))
+        model[0].weight.data.mul_(100)
+        algorithm = descent(model, on_nonfinite="skip")
+        algorithm._after_failure += watchers
+        return history(MainLoop(algorithm, [(x, y)], [ActivationMonitor()]).run(1))
+
+    findings = []
+    assert sample(lambda error: findings.append(explain(error, None))) == sample()
+    assert "example 3 of" in findings[0].message
 
 
 def traces(algorithm):

@@ -10,9 +10,7 @@ from torch import nn
 from stoker import GradientDescent, MainLoop
 from stoker.doctor._forensics import explain
 from stoker.evaluation import Classification, Pipeline
-from stoker.extensions._activation_monitor import ActivationMonitor
-from stoker.extensions._gradient_monitor import GradientMonitor
-from stoker.extensions._weight_monitor import WeightMonitor
+from stoker.extensions import ActivationMonitor, GradientMonitor, WeightMonitor
 
 
 def train(folder):

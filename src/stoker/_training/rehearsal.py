@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from stoker._basics import processes, randomness, trees
 from stoker._history.errors import InvalidStateError
@@ -41,6 +41,10 @@ def rehearsing(root: nn.Module) -> Iterator[None]:
         journal = _Journal(stack.enter_context(ExitStack()))
         with journal:
             yield
+
+
+def is_rehearsing() -> bool:
+    return any(isinstance(mode, _Journal) for mode in _get_current_dispatch_mode_stack())
 
 
 def is_dense(value: Any) -> bool:

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from stoker._basics import trees
 from stoker._basics.modules import plain_name, unwrap
 from stoker._training.gradient_descent import GradientDescent
-from stoker._training.rehearsal import is_dense, rehearsing
+from stoker._training.rehearsal import is_dense, is_rehearsing, rehearsing
 from stoker.extensions._activation_statistics import ActivationStatistics
 from stoker.extensions._monitoring import Sample, StepMonitor
 
@@ -87,11 +87,11 @@ class _Watch:
         self._channels_first = False
         self._lock = threading.Lock()  # replicas on several GPUs run in threads
 
-    def hook(self, modules: list[nn.Module], hooks: ExitStack) -> None:
+    def hook(self, modules: list[nn.Module], hooks: ExitStack, *, real: bool = True) -> None:
         for module in modules:
             # A replica calls the hook with itself, so the original is bound here.
             def see(_: Any, __: Any, output: Any, module: nn.Module = module) -> None:
-                if not torch.compiler.is_compiling():
+                if not torch.compiler.is_compiling() and _is_real_pass() == real:
                     self._see(module, output)
 
             hooks.enter_context(module.register_forward_hook(see))
@@ -103,7 +103,7 @@ class _Watch:
         parts = [part for part in eager.modules() if part in self.names]
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling() and not _in_backward():
+            if not torch.compiler.is_compiling() and _is_real_pass():
                 rehearse(args, kwargs)
             return real(*args, **kwargs)
 
@@ -111,7 +111,7 @@ class _Watch:
             if any(map(nn.parameter.is_lazy, (*eager.parameters(), *eager.buffers()))):
                 return  # the real call must be the one that creates them
             with self._monitor._harmless(), ExitStack() as inner:
-                self.hook(parts, inner)
+                self.hook(parts, inner, real=False)
                 with rehearsing(eager), torch.no_grad():
                     args, kwargs = trees.map_tensors(Tensor.clone, (args, kwargs))
                     eager._call_impl(*args, **kwargs)
@@ -123,7 +123,7 @@ class _Watch:
         vars(module)["_compiled_call_impl"] = call
 
     def _see(self, module: nn.Module, output: Any) -> None:
-        if module not in self.names or _in_backward():
+        if module not in self.names:
             return
         with self._monitor._harmless(), self._lock:
             if isinstance(module, _CHANNELS_FIRST + _CHANNELS_LAST):
@@ -141,6 +141,6 @@ class _Watch:
             self.statistics[name].add(tensor, channels_first=first)
 
 
-def _in_backward() -> bool:
-    """Activation checkpointing runs modules a second time there."""
-    return torch._C._current_graph_task_id() != -1  # type: ignore[attr-defined]
+def _is_real_pass() -> bool:
+    """Not a replay, nor the second pass that activation checkpointing makes during backward."""
+    return not is_rehearsing() and torch._C._current_graph_task_id() == -1  # type: ignore[attr-defined]

@@ -37,16 +37,18 @@ class Places:
         self._names = {id(part): plain_name(model, name) for name, part in model.named_modules()}
 
     def now(self) -> Place:
-        module, lines = None, []
+        module, lines, within_model = None, [], 0
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_filename != _HERE + "replay.py":
             code = frame.f_code
-            if module is None and code.co_varnames[:1] == ("self",):
-                owner = frame.f_locals.get("self")
-                module = owner if id(owner) in self._names else None
             if not code.co_filename.startswith(_FRAMEWORKS):
                 lines.append((code.co_filename, frame.f_lineno))
+            owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+            if id(owner) in self._names:
+                module, within_model = owner if module is None else module, len(lines)
             frame = frame.f_back
+        if module is not None:
+            del lines[within_model:]  # the line that calls the whole model says nothing
         # The user's own line says more than one in a library that it calls.
         line = min(lines, key=lambda one: "-packages" in one[0], default=("", 0))
         return Place(self._names.get(id(module)), type(module).__name__, *line)

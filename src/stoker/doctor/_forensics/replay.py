@@ -5,9 +5,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from stoker._basics import randomness, trees
 from stoker._basics.modules import plain_name
@@ -64,6 +66,11 @@ def investigate(descent: GradientDescent, batch: Any, random_state: Any) -> Faul
     return dataclasses.replace(first, examples=examples, size=offset, complete=replay.complete)
 
 
+def _checkpoint_for_grad(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+    """Stands in for the reentrant kind of checkpointing, which `autograd.grad` refuses."""
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+
 class _Replay:
     def __init__(self, descent: GradientDescent, random_state: Any) -> None:
         self._descent, self._random_state = descent, random_state or {}
@@ -79,7 +86,8 @@ class _Replay:
 
     def faults(self, pieces: list[Any], weights: list[float]) -> list[Fault | None]:
         scale = self._descent._scaler.get_scale() if self._descent._scaler else 1.0
-        with rehearsing(self._pipeline), torch.enable_grad():
+        not_reentrant = mock.patch.object(CheckpointFunction, "apply", _checkpoint_for_grad)
+        with rehearsing(self._pipeline), torch.enable_grad(), not_reentrant:
             randomness.restore(self._random_state)
             return [
                 self._fault_of(piece, weight and scale * weight / sum(weights))
@@ -89,6 +97,8 @@ class _Replay:
     def culprits(self, piece: Any, fault: Fault) -> list[int]:
         """Read off the tensor where its layout is plain, and else found by halving the batch."""
         size, origin = trees.count_examples(piece), fault.origin
+        if origin and origin.is_mask:
+            return self._search(piece, fault)
         if origin and origin.kind not in ("operation", "batch"):
             return []
         by_row = origin is not None and origin.shape[:1] == (size,)

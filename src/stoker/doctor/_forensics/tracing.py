@@ -75,6 +75,7 @@ class Tracer(TorchDispatchMode):
         # By storage, so that views and autograd's saved copies share their base's origin.
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
         self._forward_places: dict[int, Place] = {}
+        self._writes: list[tuple[int, str, Place]] = []  # the forward pass's in-place operations
         self._operations = 0
 
     def origin_of(self, tensor: Tensor, place: Place) -> Origin:
@@ -97,10 +98,10 @@ class Tracer(TorchDispatchMode):
         self._operations += 1
         name = func.overloadpacket.__name__
         node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
-        place = self._place(node)
+        written = written_by(func, args, kwargs)
+        shown, place = self._forward(name, bool(written)) if node is None else self._backward(node)
         if func.is_view or "empty" in name:
             return func(*args, **kwargs)
-        written = written_by(func, args, kwargs)
         read = [args[1:] if name in _OVERWRITING else args, kwargs | {"out": None}]
         inputs = [
             leaf.clone() if any(leaf is one for one in written) else leaf
@@ -118,7 +119,7 @@ class Tracer(TorchDispatchMode):
         for output in outputs:
             origin = _inherited(causes, output)
             if origin is None:
-                origin = self._new_origin("operation", _operation_name(name, node), place, output)
+                origin = self._new_origin("operation", _readable(shown), place, output)
                 origin.backward = node is not None
                 origin.ranges = tuple(filter(None, map(_range, inputs)))
                 origin.mask = causes[0][0] if causes else None
@@ -129,14 +130,26 @@ class Tracer(TorchDispatchMode):
             self._origins[output.untyped_storage()] = origin
         return result
 
-    def _place(self, node: Any) -> Place:
-        """A backward operation is placed where its forward one ran."""
-        if node is not None:
-            return self._forward_places.get(node._sequence_nr()) or self._places.now()
+    def _forward(self, name: str, in_place: bool) -> tuple[str, Place]:
         place = self._places.now()
         # Autograd has numbered this operation's node just before.
-        self._forward_places.setdefault(torch.autograd._get_sequence_nr() - 1, place)  # type: ignore[attr-defined]
-        return place
+        number = torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+        self._forward_places.setdefault(number, place)
+        if in_place:
+            self._writes.append((number, name, place))
+        return name, place
+
+    def _backward(self, node: Any) -> tuple[str, Place]:
+        """The name and place of the forward operation that `node` differentiates."""
+        number, name = node._sequence_nr(), node.name().rpartition("::")[2]
+        if name == "CopySlices":  # it wraps the write to a view that came just before
+            for earlier, write, place in reversed(self._writes):
+                if earlier < number:
+                    return write, place
+        name = re.sub(r"Backward\d*$", "", name)
+        if not isinstance(node, torch.autograd.function.BackwardCFunction):
+            name = re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
+        return name, self._forward_places.get(number) or self._places.now()
 
     def _new_origin(self, kind: Kind, name: str, place: Place, tensor: Tensor) -> Origin:
         bad = ~tensor.isfinite()
@@ -155,11 +168,7 @@ def _inherited(causes: list[tuple[Origin, bool]], output: Tensor) -> Origin | No
     return causes[0][0] if causes and not output.isnan().any() else None
 
 
-def _operation_name(name: str, node: Any) -> str:
-    if node is not None:
-        name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
-        if not isinstance(node, torch.autograd.function.BackwardCFunction):
-            name = re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
+def _readable(name: str) -> str:
     return name.strip("_").removeprefix("native_").removesuffix("_forward")
 
 

@@ -152,7 +152,7 @@ def _examples(fault: Fault) -> str:
         given = fault.origin and fault.origin.kind not in ("operation", "batch")
         return "" if given else "It could not be traced to single examples."
     if len(examples) == fault.size > 1:
-        return f"All {fault.size} examples of the batch cause it."
+        return f"All {fault.size} examples of the batch show it."
     listed = ", ".join(map(str, examples[:_LISTED]))
     if len(examples) > _LISTED:
         listed += f" and {len(examples) - _LISTED} more"
