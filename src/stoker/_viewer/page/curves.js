@@ -2,7 +2,7 @@
 "use strict";
 
 const MARGIN = { l: 54, r: 14, t: 14, b: 28 };
-const DENSE = 60; // more points than this get smoothing, and no dots
+const DENSE = 60; // more points than this get smoothing
 const DETAIL_RANK = 3;
 const DASHES = ["solid", "dash", "dashdot", "longdash"];
 
@@ -48,7 +48,8 @@ function lineTraces({ run, key, source: from, points, means, inBackground }) {
   const marker = { color: themeColor(color), size: 5 };
   const crowded = shown.length > 1;
   if (points.length <= DENSE) {
-    const mode = from === "train" && crowded && points.length > 1 ? "lines" : "lines+markers";
+    const bare = points.length > DENSE / 2 || (from === "train" && crowded && points.length > 1);
+    const mode = bare && points.every(([, value]) => isNumber(value)) ? "lines" : "lines+markers";
     return [trace(points, inBackground ? 0.4 : 1, inBackground ? 1 : 2, { mode, marker })];
   }
 

@@ -3,8 +3,8 @@
 
 const MONITORS = new Map([
   ["grads", { label: "Gradients", usual: "norm" }],
-  ["updates", { label: "Update size", usual: "ratio" }],
   ["activations", { label: "Activations", usual: "dead" }],
+  ["updates", { label: "Updates", usual: "ratio" }],
   ["weights", { label: "Weights", usual: "std" }],
 ]);
 const ROWS_NAMED = 40;
@@ -47,11 +47,9 @@ function coloring(statistic, values) {
     ];
     return { z, zmin: -(largest || 1), zmax: largest || 1, colorscale };
   }
-  // These differ between layers by orders of magnitude. Zero takes the lowest colour.
-  const smallest = values.reduce(
-    (least, value) => (value > 0 ? Math.min(least, value) : least),
-    largest,
-  );
+  // These differ between layers by orders of magnitude. Zero and the lowest few share a colour.
+  const positive = Float64Array.from(values.filter((value) => value > 0)).sort();
+  const smallest = positive[Math.floor(positive.length / 50)] ?? largest;
   const zmax = Math.ceil(Math.log10(largest));
   const zmin =
     Math.min(zmax, Math.floor(Math.log10(smallest))) -
@@ -111,7 +109,15 @@ async function layersFigure(card) {
     ygap: layers.length <= ROWS_NAMED ? 1 : 0,
   };
   const paint = (shade) => cells.map((row) => row.map(shade));
-  const colorbar = { thickness: 8, outlinewidth: 0, xpad: 6, ypad: 0, x: 1, ...ticks };
+  const colorbar = {
+    thickness: 8,
+    outlinewidth: 0,
+    xpad: 6,
+    ypad: 4,
+    x: 1,
+    ticklabeloverflow: "allow",
+    ...ticks,
+  };
   const traces = [
     { ...common, ...colors, colorbar, z: paint((cell) => (isNumber(cell) ? z(cell) : null)) },
   ];
