@@ -2,6 +2,9 @@
 
 import atexit
 import os
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,28 +12,28 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stoker._basics.devices import choose_device
-from stoker._history.errors import InvalidStateError, StokerError
+from stoker._history.errors import InvalidStateError, StokerError, warn
 
 T = TypeVar("T")
 
+_PATIENCE_SECONDS = 20.0
 _alone = False
+_has_joined = False
 _host_groups: dict[Any, Any] = {}
 
 
 def join() -> None:
-    """Join the group that the environment describes, unless the script already has."""
+    """Before training: join the group that the environment describes, unless the script has."""
     if _alone or not dist.is_available():
         return
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        if torch.cuda.is_available():
-            torch.cuda.set_device(choose_device("cuda"))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        atexit.register(_leave)
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", os.environ.get("SLURM_NTASKS", 1)))
-    in_task = "SLURM_PROCID" in os.environ and "WORLD_SIZE" not in os.environ
-    if in_task and tasks > 1 and not dist.is_initialized():
+    _connect()
+    # SLURM_NTASKS will not do: a batch script has it too, and runs once.
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    meant = "WORLD_SIZE" in os.environ or "SLURM_PTY_PORT" in os.environ  # or `srun --pty bash`
+    if tasks > 1 and not meant and not dist.is_initialized():
         raise InvalidStateError(
             f"SLURM started {tasks} tasks, but they form no process group, so each would train "
             "alone. Start the script with `srun torchrun ...`, one task a machine. If the tasks "
@@ -38,8 +41,77 @@ def join() -> None:
         )
 
 
+def meet(function: str) -> None:
+    """Wait until all processes have called `function`, which scripts often call on one only."""
+    if _alone or not dist.is_available() or (_has_joined and not dist.is_initialized()):
+        return
+    if not dist.is_initialized() and not _is_launched():
+        return
+    advice = f"Call {function} on every process, or pass local=True to run it on this one alone."
+    waiting = f"{function} is still waiting for the other processes. {advice}"
+    reminder = threading.Timer(_PATIENCE_SECONDS, warn, [waiting])
+    reminder.start()
+    try:
+        _connect()
+        try:
+            calls = gather(function)
+        except RuntimeError as error:
+            raise InvalidStateError(
+                f"Another process ended without calling {function}. {advice}"
+            ) from error
+    finally:
+        reminder.cancel()
+    if any(not isinstance(call, str) or call != function for call in calls):
+        raise InvalidStateError(f"Some processes called {function} and others did not. {advice}")
+
+
+def _is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def _connect() -> None:
+    global _has_joined
+    if not dist.is_initialized() and _is_launched():
+        gpus = torch.cuda.device_count()
+        if gpus > int(os.environ.get("LOCAL_RANK", 0)):
+            torch.cuda.set_device(choose_device("cuda"))
+        store, own, size = next(dist.rendezvous("env://"))
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if gpus and dist.is_nccl_available() else "gloo",
+            store=dist.PrefixStore(f"stoker/{_name_attempt(store, own, size)}", store),
+            rank=own,
+            world_size=size,
+        )
+        atexit.register(_leave)
+    _has_joined = dist.is_initialized()
+
+
+def _name_attempt(store: dist.Store, own: int, size: int) -> int:
+    """A number that these processes share, and that no earlier ones had.
+
+    `torchrun` keeps its store across restarts, with the dead processes' addresses in it, and its
+    count of restarts differs between machines. So each process draws a ticket, and the main one
+    answers every ticket with its own.
+    """
+    ticket = store.add("stoker/tickets", 1)
+    if own:
+        attempt = int(store.get(f"stoker/answers/{ticket}"))
+        store.add(f"stoker/answered/{attempt}", 1)
+        return attempt
+    answered, deadline = 0, time.monotonic() + store.timeout.total_seconds()
+    while (present := 1 + store.add(f"stoker/answered/{ticket}", 0)) < size:
+        if time.monotonic() > deadline:
+            raise InvalidStateError(f"Only {present} of {size} processes came. Read their output.")
+        for _ in range(answered, store.add("stoker/tickets", 0)):
+            answered += 1
+            store.set(f"stoker/answers/{answered}", str(ticket))
+        time.sleep(0.01)
+    return ticket
+
+
 def _leave() -> None:
-    if dist.is_initialized():
+    crashed = hasattr(sys, "last_value")  # then an orderly end could wait for the others for ever
+    if dist.is_initialized() and not crashed:
         dist.destroy_process_group()
 
 
@@ -105,25 +177,24 @@ def from_main(work: Callable[[], T]) -> T:
 
 def largest(numbers: Sequence[float]) -> list[float]:
     """The maximum of each number over the processes."""
+    return start_largest(numbers)()
+
+
+def start_largest(numbers: Sequence[float]) -> Callable[[], list[float]]:
+    """`largest` in the background; the result waits for it."""
     tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group())
-    return tensor.tolist()
+    work = dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_host_group(), async_op=True)
 
-
-def start_sum(number: float) -> Callable[[], float]:
-    """Begin to add up a number over the processes; the result waits for the sum."""
-    tensor = torch.tensor(number, dtype=torch.float64, device="cpu")
-    work = dist.all_reduce(tensor, group=_host_group(), async_op=True)
-
-    def total() -> float:
+    def result() -> list[float]:
         work.wait()
-        return tensor.item()
+        return tensor.tolist()
 
-    return total
+    return result
 
 
 @torch.no_grad()
 def copy_from_main(tensors: Sequence[Tensor]) -> None:
     """Overwrite the tensors with the main process's, in few messages of bounded size."""
-    if count() > 1 and tensors:
-        dist._broadcast_coalesced(dist.group.WORLD, [t.detach() for t in tensors], 2**27, 0)  # type: ignore[attr-defined, arg-type]
+    dense = [t.detach() for t in tensors if not (is_lazy(t) or t.is_sparse)]
+    if count() > 1 and dense:
+        dist._broadcast_coalesced(dist.group.WORLD, dense, 2**27, 0)  # type: ignore[attr-defined, arg-type]

@@ -1,6 +1,7 @@
 """`evaluate` and `predict`: one pass over data, without learning."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from stoker._basics import processes, randomness, trees
 from stoker._basics.devices import CPU, device_of
 from stoker._basics.modules import evaluating
-from stoker._history.errors import InvalidTypeError, require_choice
+from stoker._history.errors import InvalidTypeError, InvalidValueError, require_choice
+from stoker._training import replicas
 from stoker._training.algorithm import Algorithm
 from stoker._training.data.sharing import SHARD_CHOICES, Splitter
 from stoker._training.data.stream import DataStream, require_batches
@@ -25,6 +27,7 @@ def evaluate(
     *,
     metrics: Any = None,
     shard: str | bool = "auto",
+    local: bool = False,
 ) -> dict[str, float]:
     """The means over `data`, in eval mode: `"loss"`, `"metric/accuracy"` and so on.
 
@@ -34,6 +37,7 @@ def evaluate(
         pipeline: it runs where its model is. An algorithm will do too, with its precision.
         metrics: torchmetrics by name; they appear as `metric/<name>`.
         shard: `False` if each process has data of its own.
+        local: score all of `data` on this process, without the others.
     """
     if not isinstance(pipeline, Pipeline | Algorithm):
         raise InvalidTypeError(
@@ -41,13 +45,16 @@ def evaluate(
             "For a model's outputs alone, use predict."
         )
     if isinstance(pipeline, Algorithm):
-        with _reading(data, shard, pipeline._split) as stream:
+        with _reading("evaluate", data, shard, local, pipeline._split) as stream:
             return score(pipeline, stream, checked_metrics(metrics))
-    with _reading(data, shard, lambda *args: pipeline._ask("split", *args)) as stream:
+    split = functools.partial(pipeline._ask, "split")
+    with _reading("evaluate", data, shard, local, split) as stream:
         return score(Runner(pipeline, device_of(pipeline)), stream, checked_metrics(metrics))
 
 
-def predict(model: nn.Module, data: Iterable[Any], *, shard: str | bool = "auto") -> Any:
+def predict(
+    model: nn.Module, data: Iterable[Any], *, shard: str | bool = "auto", local: bool = False
+) -> Any:
     """The model's outputs in eval mode, joined in the data's order, on the CPU.
 
     The model gets a tuple's first item, a mapping's items except `labels` by name, or else the
@@ -58,7 +65,12 @@ def predict(model: nn.Module, data: Iterable[Any], *, shard: str | bool = "auto"
         raise InvalidTypeError(f"predict takes an nn.Module, not a {type(model).__name__}.")
     device = device_of(model)
     batches = [data] if isinstance(data, Tensor) else data
-    with _reading(batches, shard, trees.split) as stream, evaluating([model]):
+    split = functools.partial(model._ask, "split") if isinstance(model, Pipeline) else trees.split
+    with (
+        _reading("predict", batches, shard, local, split) as stream,
+        evaluating([model]),
+        replicas.reading([model]),
+    ):
         own = [
             [] if batch is None else [trees.move(_call(model, trees.move(batch, device)), CPU)]
             for batch in stream.one_pass()
@@ -66,7 +78,10 @@ def predict(model: nn.Module, data: Iterable[Any], *, shard: str | bool = "auto"
         everyone = processes.gather(own)
         # Slices of one batch belong together; data that was already cut goes process by process.
         groups = zip(*everyone, strict=True) if stream.is_shared else everyone
-    return trees.concatenate([output for group in groups for part in group for output in part])
+    outputs = [output for group in groups for part in group for output in part]
+    if not outputs:
+        raise InvalidValueError("The data to predict on is empty: it gave no batch on any process.")
+    return trees.concatenate(outputs)
 
 
 def _call(model: nn.Module, batch: Any) -> Any:
@@ -81,10 +96,13 @@ def _call(model: nn.Module, batch: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _reading(data: Any, shard: Any, split: Splitter) -> Iterator[DataStream]:
+def _reading(
+    function: str, data: Any, shard: Any, local: bool, split: Splitter
+) -> Iterator[DataStream]:
     require_batches(data, "data")
     require_choice("shard", shard, SHARD_CHOICES)
-    processes.join()
-    with contextlib.closing(scoring_stream(data, shard, split)) as stream:
-        with randomness.preserved(stream.source.generators):
+    with processes.alone() if local else contextlib.nullcontext():
+        processes.meet(function)
+        stream = scoring_stream(data, shard, split)
+        with contextlib.closing(stream), randomness.preserved(stream.source.generators):
             yield stream

@@ -1,13 +1,16 @@
 """The whole batch's gradient from its parts: micro-batches, and other processes' slices."""
 
-import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stoker._basics import processes, trees
-from stoker._training import finite
-from stoker._training.optimizers import parameters_of
+from stoker._basics.modules import evaluating, fewest_examples
+from stoker._history.errors import InvalidValueError
+from stoker._training import batch_norms, finite, replicas
+from stoker._training.optimizers import clear_gradients, parameters_of
 from stoker.evaluation._evaluator import Result
 from stoker.evaluation._parts import cut, gather
 
@@ -17,33 +20,83 @@ if TYPE_CHECKING:
 
 def backward_in_parts(descent: "GradientDescent", batch: Any) -> Result:
     """Add up the gradients of micro-batches and processes, each by its share of the weight."""
-    pieces, weights = cut(descent.pipeline, batch, descent._runner.count_parts(batch))
-    count = processes.count()
-    own = [0.0] * len(weights) if descent._standing_in else weights
-    total = processes.start_sum(sum(own)) if count > 1 else lambda: sum(own)
-    results: list[Result] = []
+    parts = descent._runner.count_parts(batch)
+    if processes.count() > 1:
+        return _backward_on_all(descent, batch, parts)
+    pieces, weights = cut(descent.pipeline, batch, parts)
+    results = _accumulate(descent, pieces, weights, lambda loss, last: loss.backward())
+    return gather(results, weights, descent.device)
 
-    def objective(piece: Any, weight: float) -> Tensor | None:
+
+def _accumulate(
+    descent: "GradientDescent",
+    pieces: list[Any],
+    weights: list[float],
+    backward: Callable[..., Any],
+) -> list[Result]:
+    results: list[Result] = []
+    for piece, weight in zip(pieces, weights, strict=True):
         loss, diagnostics, output = descent._runner.forward(piece)
         if not results:
-            descent.optimizer.zero_grad()
+            clear_gradients(descent.optimizer)
         results.append((loss.detach(), diagnostics, trees.detach(output)))
-        whole = total()
-        if not weight:
-            return None  # its loss may be NaN, and 0 × NaN is NaN
-        share: float | Tensor = weight * count / whole
-        if count > 1 and descent.on_nonfinite != "ignore":
-            # What is not finite here spoils the gradient, and so every process sees it.
-            buffers = finite.norms(list(descent._buffers.changed().values()))
-            share = share + 0 * finite.total([loss.detach(), *buffers]).detach().float()
-        return descent._scaled(loss * share)
+        if weight:  # else its loss may be NaN, and 0 × NaN is NaN
+            share = weight / sum(weights)
+            scaled = descent._scaled(loss if share == 1 else loss * share)
+            backward(scaled, last=len(results) == len(pieces))
+        elif descent._scaler:
+            descent._scaler.scale(loss)  # a scaler sets itself up here
+        del loss, output  # without a backward pass, they would keep the graph
+    return results
 
-    for index, (piece, weight) in enumerate(zip(pieces, own, strict=True), 1):
-        part = functools.partial(objective, piece, weight)
-        if count > 1:
-            descent._replicas.backward(
-                parameters_of(descent.optimizer), part, last=index == len(pieces)
-            )
-        elif (loss := part()) is not None:
-            loss.backward()
-    return gather(results, weights, descent.device)
+
+def _backward_on_all(descent: "GradientDescent", batch: Any, parts: int) -> Result:
+    trainable = [one for one in parameters_of(descent.optimizer) if one.requires_grad]
+    if not trainable:
+        raise InvalidValueError(
+            f"{descent._when()}: none of the optimizer's parameters is trainable. Unfreeze some."
+        )
+    if any(map(is_lazy, trainable)):
+        _materialise(descent, cut(descent.pipeline, batch, parts)[0][0], trainable)
+    reduction = descent._replicas.reduction(descent.pipeline, trainable)
+    special = descent._replicas.special
+    norms = [m for m in special if m.training and batch_norms.can_synchronise(m, descent.device)]
+    if norms and descent._runner.micro_batch_size:
+        most = trees.count_examples(batch) // fewest_examples(norms)
+        parts = max(parts, min(most, int(processes.largest([parts])[0])))
+    pieces, weights = cut(descent.pipeline, batch, parts)
+    own = [0.0] * len(weights) if descent._standing_in else weights
+    reduction.begin(sum(own))
+    together = bool(norms) and _are_in_lockstep(own)
+    with replicas.unwrapped(special), batch_norms.synchronised(norms, together=together):
+        results = _accumulate(descent, pieces, own, reduction.backward)
+    result = gather(results, weights, descent.device)
+    reduction.finish(_fault(descent, result[0], counts=any(own)))
+    return result
+
+
+def _are_in_lockstep(weights: list[float]) -> bool:
+    """Whether all will run as many passes, forward and back, as synchronised layers need."""
+    most, fewest, idle = processes.largest([len(weights), -len(weights), not all(weights)])
+    return most == -fewest and not idle
+
+
+def _fault(descent: "GradientDescent", loss: Tensor, counts: bool) -> Tensor | None:
+    """One number that is finite if this process's loss and buffers are."""
+    if descent.on_nonfinite == "ignore":
+        return None
+    buffers = () if descent._standing_in else finite.norms([*descent._buffers.changed().values()])
+    return finite.total([loss if counts else loss.new_zeros(()), *buffers])
+
+
+def _materialise(descent: "GradientDescent", piece: Any, trainable: list[Tensor]) -> None:
+    """Lazy modules draw their weights in their first forward pass, on each process other ones."""
+    with evaluating([descent.pipeline]):
+        descent._runner.forward(piece)
+    if any(map(is_lazy, trainable)):
+        raise InvalidValueError(
+            "A lazy module was not reached by a forward pass in eval mode, so the processes cannot "
+            "share its weights. Run the model once before training, or give the layer its sizes."
+        )
+    processes.copy_from_main(replicas.tensors_of([descent.pipeline]))
+    descent._buffers.remember()

@@ -1,74 +1,87 @@
-"""Keeping one optimizer's parameters equal on all processes, through DistributedDataParallel."""
+"""Keeping the processes' copies of a model the same."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from stoker._basics import processes
-from stoker._history.errors import InvalidTypeError, warn
-
-_BatchNorm = nn.modules.batchnorm._BatchNorm
+from stoker._basics.devices import device_of
+from stoker._history.errors import InvalidTypeError
+from stoker._training import batch_norms
+from stoker._training.reduction import Reduction
 
 
 def prepare(modules: Sequence[nn.Module]) -> None:
-    """Give every process the main one's weights, and synchronise BatchNorm where that can be."""
-    tensors = {id(t): t for module in modules for t in (*module.parameters(), *module.buffers())}
-    if any(type(tensor).__name__ == "DTensor" for tensor in tensors.values()):
+    """Give every process the main one's weights."""
+    tensors = tensors_of(modules)
+    if any(type(t).__name__ == "DTensor" or hasattr(t, "_fsdp_flattened") for t in tensors):
         raise InvalidTypeError(
             "The model has sharded (DTensor) parameters, as FSDP and tensor parallelism make. "
             "Stoker keeps a whole copy of the model on each process: pass the unsharded model."
         )
-    if processes.count() == 1:
-        return
-    processes.copy_from_main(list(tensors.values()))
-    parts = [part for module in modules for part in module.modules()]
-    if not any(isinstance(p, _BatchNorm) and not isinstance(p, nn.SyncBatchNorm) for p in parts):
-        return
-    if any(tensor.is_cuda for tensor in tensors.values()):
-        for module in modules:
-            nn.SyncBatchNorm.convert_sync_batchnorm(module)
-    elif processes.is_main():
-        warn(
-            "BatchNorm cannot be synchronised on CPUs: each process normalises its own slice of "
-            "the batch, so results depend on the number of processes. GroupNorm and LayerNorm do not."
-        )
+    if processes.count() > 1 and modules:
+        processes.copy_from_main(tensors)
+        parts = (part for module in modules for part in module.modules())
+        batch_norms.warn_of_local_statistics(parts, device_of(modules[0]))
 
 
-class _Holder(nn.Module):
-    """Shows DDP only one optimizer's parameters, so that two optimizers can share modules."""
+def tensors_of(modules: Iterable[nn.Module]) -> list[Tensor]:
+    own = (itertools.chain(module.parameters(), module.buffers()) for module in modules)
+    return list(dict.fromkeys(itertools.chain.from_iterable(own)))
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.held = nn.ParameterList(parameters)
 
-    def forward(self, objective: Callable[[], Tensor]) -> Tensor:
-        return objective()
+@contextmanager
+def unwrapped(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Call straight through the user's own DDP wrappers, which would wait for other processes."""
+    wrappers = {module for module in modules if isinstance(module, DistributedDataParallel)}
+    wrappers = {wrapper for wrapper in wrappers if "forward" not in vars(wrapper)}
+    try:
+        for wrapper in wrappers:
+            vars(wrapper)["forward"] = wrapper.module
+        yield
+    finally:
+        for wrapper in wrappers:
+            vars(wrapper).pop("forward", None)
+
+
+def reading(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """For a pass without learning, in which processes may run different numbers of batches."""
+    parts = (part for module in modules for part in module.modules())
+    wrappers = [part for part in parts if isinstance(part, DistributedDataParallel)]
+    processes.copy_from_main([buffer for wrapper in wrappers for buffer in wrapper.buffers()])
+    return unwrapped(wrappers)
 
 
 class Replicas:
-    """Averages the gradients of `parameters` over the processes, once for each update."""
+    """One optimizer's `Reduction`, made anew when its trainable parameters change.
+
+    Attributes:
+        special: the pipeline's BatchNorm layers and DDP wrappers, as of then.
+    """
 
     def __init__(self) -> None:
-        self._parameters: list[Tensor] = []
-        self._ddp: DistributedDataParallel | None = None
+        self.special: list[nn.Module] = []
+        self._reduction: Reduction | None = None
+        self._form: list[Any] = []
 
-    def backward(
-        self, parameters: list[Tensor], objective: Callable[[], Tensor | None], *, last: bool
-    ) -> None:
-        """Add the gradient of `objective()`, which is `None` where it has nothing to add."""
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        if self._ddp is None or list(map(id, trainable)) != list(map(id, self._parameters)):
-            self._parameters = trainable
-            self._ddp = DistributedDataParallel(
-                _Holder(trainable), find_unused_parameters=True, init_sync=False
-            )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replicas, ()  # a copy has other parameters
 
-        def connected() -> Tensor:
-            loss = objective()
-            return trainable[0].reshape(-1)[:0].sum() if loss is None else loss
-
-        with contextlib.nullcontext() if last else self._ddp.no_sync():
-            torch.autograd.backward(self._ddp(connected))
+    def reduction(self, pipeline: nn.Module, trainable: list[Tensor]) -> Reduction:
+        form = [dist.group.WORLD, *((id(p), p.dtype, p.device, p.stride()) for p in trainable)]
+        if self._reduction is None or self._reduction.under_way or form != self._form:
+            if self._reduction is not None:
+                self._reduction.close()
+            processes.copy_from_main(trainable)  # a layer added mid-run has its own random weights
+            parts = list(pipeline.modules())
+            kinds = nn.modules.batchnorm._BatchNorm | DistributedDataParallel
+            self.special = [part for part in parts if isinstance(part, kinds)]
+            tables = (part for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag))
+            self._reduction = Reduction(trainable, {t.weight for t in tables if t.sparse})
+            self._form = form
+        return self._reduction

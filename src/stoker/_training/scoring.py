@@ -1,20 +1,22 @@
 """Scoring a data set: every example once, however many processes share the work."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from stoker._basics import processes, randomness, trees
 from stoker._basics.devices import CPU, device_of
 from stoker._basics.modules import evaluating
 from stoker._diagnostics.aggregator import Aggregator
 from stoker._history.errors import InvalidTypeError, InvalidValueError
+from stoker._training import replicas
 from stoker._training.algorithm import Algorithm
 from stoker._training.data.sharing import Share, Splitter, without_padding
 from stoker._training.data.source import has_distributed_sampler
 from stoker._training.data.stream import DataStream
 from stoker._training.gradient_descent import GradientDescent
+from stoker._training.metrics import Metrics
 from stoker._training.runner import Runner
 from stoker.evaluation import Evaluator
 from stoker.evaluation._pipeline import checked_result
@@ -49,16 +51,14 @@ def score(
     if isinstance(scorer, Runner):
         pipeline, evaluate, weigh = scorer.pipeline, scorer.evaluate, scorer.pipeline.weight
         mode, device = evaluating([pipeline]), scorer.device
+        modules: list[nn.Module] = [pipeline]
     else:
         pipeline = scorer.pipeline if isinstance(scorer, GradientDescent) else None  # type: ignore[assignment]
         evaluate, weigh = scorer.evaluate_batch, scorer.weight
         mode, device = scorer.evaluating(), device_of(scorer.model)
-    aggregator = Aggregator()
-    for metric in metrics.values():
-        metric.reset()
-        if isinstance(metric, nn.Module):
-            metric.to(device)
-    with mode, randomness.preserved(stream.source.generators):
+        modules = list(scorer._find(nn.Module).values())
+    aggregator, measured = Aggregator(), Metrics(metrics, device)
+    with mode, replicas.reading(modules), randomness.preserved(stream.source.generators):
         for batch in stream.one_pass():
             if batch is None:
                 continue
@@ -71,12 +71,8 @@ def score(
                     if pipeline is None
                     else pipeline._ask("metric_inputs", *arguments)
                 )
-                for metric in metrics.values():
-                    metric.update(*inputs)
-        scores = _merged_means(aggregator)
-        for name, metric in metrics.items():
-            scores |= _flattened(f"metric/{name}", metric.compute())
-    return scores
+                measured.update(inputs)
+        return _merged_means(aggregator) | measured.compute()
 
 
 def _merged_means(aggregator: Aggregator) -> dict[str, float]:
@@ -88,13 +84,3 @@ def _merged_means(aggregator: Aggregator) -> dict[str, float]:
     if "loss" not in means:
         raise InvalidValueError("The data to evaluate has no example that counts: its weight is 0.")
     return {"loss": means.pop("loss"), **means}
-
-
-def _flattened(key: str, value: Any) -> dict[str, float]:
-    """A metric's result as numbers: one for each class, say, if it has several."""
-    if isinstance(value, Tensor):
-        value = value.squeeze().tolist()
-    if isinstance(value, Mapping | list | tuple):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {k: v for name, item in items for k, v in _flattened(f"{key}/{name}", item).items()}
-    return {key: float(value)}

@@ -1,5 +1,6 @@
 """One pipeline on several GPUs of one process."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ class DataParallelPipeline(Pipeline):
     ) -> None:
         if not isinstance(pipeline, Pipeline):
             raise InvalidTypeError(
-                f"DataParallelPipeline takes a Pipeline(model, evaluator), not {describe(pipeline)}."
+                f"DataParallelPipeline takes Pipeline(model, evaluator), not {describe(pipeline)}."
             )
         nn.Module.__init__(self)
         self.pipeline = pipeline
@@ -63,4 +64,9 @@ class DataParallelPipeline(Pipeline):
         replicas = nn.parallel.replicate(self.pipeline, devices, not torch.is_grad_enabled())
         inputs = [(trees.move(shard, to),) for shard, to in zip(shards, devices, strict=True)]
         keywords = [trees.move(kwargs, to) for to in devices]
-        return nn.parallel.parallel_apply(replicas, inputs, keywords, devices)
+        # parallel_apply hands its threads autocast's switch, but not its type.
+        autocast = functools.partial(
+            torch.autocast, "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled()
+        )
+        calls: list[Any] = [autocast()(replica.forward) for replica in replicas]
+        return nn.parallel.parallel_apply(calls, inputs, keywords, devices)

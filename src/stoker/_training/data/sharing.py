@@ -4,11 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, Subset
+import numpy as np
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    SubsetRandomSampler,
+)
 
 from stoker._basics import processes, trees
-from stoker._history.errors import InvalidValueError
-from stoker._training.data.source import count_batches
+from stoker._history.errors import InvalidValueError, warn
+from stoker._training.data.source import count_batches, samplers_of
 
 Splitter = Callable[[Any, int], list[Any]]
 SHARD_CHOICES = ("auto", True, False)
@@ -51,19 +59,22 @@ def differs_between_processes(description: Any) -> bool:
 
 
 def require_same_loader(loader: DataLoader[Any]) -> None:
-    dataset, subsets = loader.dataset, []
+    dataset = loader.dataset
+    subsets = [one.indices for one in samplers_of(loader) if type(one) is SubsetRandomSampler]
     while isinstance(dataset, Subset):
         subsets.append(dataset.indices)
         dataset = dataset.dataset
-    if differs_between_processes([count_batches(loader), count_batches(dataset), subsets]):
+    chosen = [one if isinstance(one, Tensor) else np.asarray(one) for one in subsets]
+    if differs_between_processes([count_batches(loader), count_batches(dataset), chosen]):
         raise other_data_error()
 
 
 def other_data_error() -> InvalidValueError:
     return InvalidValueError(
         "The processes hold different data, so they cannot each take a slice of the same batch. "
-        "Seed whatever makes or splits the data (random_split, say), or pass shard=False if each "
-        "process is meant to have data of its own."
+        "Give whatever splits or shuffles the data a seeded generator of its own, as in "
+        "random_split(..., generator=torch.Generator().manual_seed(0)): the global generators "
+        "differ between processes. If each is meant to have data of its own, pass shard=False."
     )
 
 
@@ -78,12 +89,27 @@ def uncuttable_error(data: Any) -> InvalidValueError:
 
 def without_padding(data: Any) -> Any:
     """For scoring: a `DistributedSampler` repeats or drops examples, so use the whole dataset."""
-    if type(data) is not DataLoader:
-        return data
     batches: Any = data.batch_sampler
-    if type(getattr(batches, "sampler", None)) is not DistributedSampler:
+    sampler = next(one for one in samplers_of(data) if isinstance(one, DistributedSampler))
+    plain = (type(data), type(batches), type(sampler))
+    if plain != (DataLoader, BatchSampler, DistributedSampler) or batches.sampler is not sampler:
+        examples = count_batches(sampler.dataset) or 0
+        if examples % sampler.num_replicas and processes.is_main():
+            warn(
+                f"A DistributedSampler pads or drops examples to share out {examples}, and Stoker "
+                "cannot undo that in this loader, so its results are slightly off. Leave that "
+                "sampler out: Stoker cuts the batches itself."
+            )
         return data
-    kept = ("collate_fn", "num_workers", "pin_memory", "timeout", "worker_init_fn")
-    kept += ("multiprocessing_context", "prefetch_factor", "persistent_workers")  # type: ignore[assignment]
+    kept = (
+        "collate_fn",
+        "multiprocessing_context",
+        "num_workers",
+        "persistent_workers",
+        "pin_memory",
+        "prefetch_factor",
+        "timeout",
+        "worker_init_fn",
+    )
     options = {name: getattr(data, name) for name in kept}
     return DataLoader(data.dataset, batches.batch_size * processes.count(), **options)

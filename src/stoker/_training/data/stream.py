@@ -10,8 +10,15 @@ from stoker._history.errors import InvalidTypeError, InvalidValueError, ResumeEr
 from stoker._training.data import sharing
 from stoker._training.data.indexed import IndexedSource, is_indexed
 from stoker._training.data.iterables import ReplayedSource, StatefulSource, state_owner
+from stoker._training.data.order import draws_only_at_start
 from stoker._training.data.sharing import Share
-from stoker._training.data.source import END, Source, count_batches, has_distributed_sampler
+from stoker._training.data.source import (
+    END,
+    Source,
+    count_batches,
+    has_distributed_sampler,
+    samplers_of,
+)
 
 
 def require_batches(data: Any, role: str) -> None:
@@ -54,11 +61,7 @@ class DataStream:
                 ReplayedSource(data) if state_owner(data) is None else StatefulSource(data)
             )
         self._cuts_loaded = not getattr(self.source, "slices", False)
-        self._may_end_unevenly = (
-            training
-            and processes.count() > 1
-            and not ((self._share and is_indexed(data)) or has_distributed_sampler(data))
-        )
+        self._may_end_unevenly = False  # then each batch costs a message
         self.position: int | None = None
         self._to_resume: dict[str, Any] | None = None
         self._peeked: list[Any] = []
@@ -88,7 +91,7 @@ class DataStream:
     def is_spent(self, epoch: int) -> bool:
         """Whether the epoch has no batch left. Only data at its stated length is asked."""
         at_length = bool(self.position) and self.position == count_batches(self.data)
-        if self._may_end_unevenly:
+        if self._may_end_unevenly or (self._to_resume and processes.count() > 1):
             at_length = any(processes.gather(at_length))
         if at_length and not self._peeked:
             self._peeked.append(self._read(epoch))
@@ -112,7 +115,7 @@ class DataStream:
         self._to_resume, self.position, self._peeked = state, state["position"], []
         if state["kind"] != type(self.source).__name__:
             raise ResumeError(
-                "The training data is of another kind than the checkpoint's, so its position cannot "
+                "The training data is of another kind than the checkpoint's, so its place cannot "
                 "be restored. Pass the same data, or resume='override' to start the epoch again."
             )
 
@@ -130,6 +133,9 @@ class DataStream:
             self._to_resume = state
 
     def _read(self, epoch: int) -> Any:
+        if self._training and processes.count() > 1 and (self._to_resume or self.position is None):
+            self._may_end_unevenly = not self._ends_evenly()
+            self._unsure = self.is_shared and not is_indexed(self.data)
         if self._to_resume:
             state, self._to_resume = self._to_resume, None
             self.source.resume(state["source"], epoch, self.position)
@@ -137,6 +143,17 @@ class DataStream:
             self.source.begin(epoch)
             self.position = 0
         return self._own_part(self.source.next())
+
+    def _ends_evenly(self) -> bool:
+        """Whether all processes are sure to get as many batches."""
+        data = self.data
+        if self._share and is_indexed(data):
+            return True
+        is_sure = type(data) in (list, tuple) or (
+            is_indexed(data) and all(map(draws_only_at_start, samplers_of(data)))  # torch's own
+        )
+        lengths = set(processes.gather(len(data) if is_sure else None))
+        return len(lengths) == 1 and None not in lengths
 
     def _own_part(self, batch: Any) -> Any:
         if self._unsure:
