@@ -47,7 +47,8 @@ def plain_name(root: nn.Module, name: str) -> str:
     for part in name.split("."):
         if module is None or part != _wrapped_child(module):
             kept.append(part)
-        module = None if module is None else module._modules.get(part)
+        children = {} if module is None else module._modules  # a scripted module's has no `get`
+        module = children[part] if part in children else None  # noqa: SIM401
     return ".".join(kept)
 
 
