@@ -201,4 +201,5 @@ class Diagnostic(MutableMapping[str, Any]):
 
 
 def as_diagnostic(values: Any) -> Diagnostic:
-    return values if type(values) is Diagnostic else Diagnostic(values)
+    # Not isinstance, which takes a slow way round for the subclasses of an abstract class.
+    return values if Diagnostic in type(values).__mro__ else Diagnostic(values)

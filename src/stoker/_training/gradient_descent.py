@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,12 @@ from stoker._training import finite
 from stoker._training.accumulation import backward_in_parts
 from stoker._training.algorithm import Algorithm
 from stoker._training.compiling import CompiledPipeline
-from stoker._training.optimizers import clear_gradients, load_optimizer_state, parameters_of
+from stoker._training.optimizers import (
+    clear_gradients,
+    load_optimizer_state,
+    parameters_of,
+    take_step,
+)
 from stoker._training.replicas import Replicas
 from stoker._training.runner import AUTOCAST_TYPES, Runner
 from stoker._training.tuning.tuner import Tuner
@@ -74,7 +80,7 @@ class GradientDescent(Algorithm):
         require_choice("on_nonfinite", on_nonfinite, ("raise", "skip", "ignore"))
         require_choice("compile", compile, (False, True))
         require_choice("tune", tune, (False, True))
-        if clip_norm is not None and not clip_norm > 0:
+        if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and clip_norm > 0):
             raise InvalidValueError(f"clip_norm must be above 0, or None, not {clip_norm!r}.")
         if micro_batch_size is not None:
             micro_batch_size = require_count("micro_batch_size", micro_batch_size)
@@ -130,7 +136,7 @@ class GradientDescent(Algorithm):
             _clip(gradients, norms, self.clip_norm)
         if self._tuner:
             self._tuner.fusing.guard()
-        self.optimizer.step()
+        take_step(self.optimizer)
         if self._scaler:
             self._scaler.update()
         if self.scheduler is not None:
@@ -171,7 +177,7 @@ class GradientDescent(Algorithm):
         scalars = list(norms)
         if not shared:
             scalars += [loss, *finite.norms(list(self._buffers.changed().values()))]
-        return not scalars or math.isfinite(finite.total(scalars).item())
+        return finite.all_finite(scalars)
 
     def _undo(self, batch: Any, loss: Tensor, random_state: Any) -> None:
         weight = 0.0 if self._standing_in else float(self.weight(batch))

@@ -4,7 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_STEP_WRAPPER = Optimizer.profile_hook_step(print).__code__
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -18,6 +22,23 @@ def clear_gradients(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = None
+
+
+def take_step(optimizer: Optimizer) -> None:
+    """`step()`, without its wrapper's 30 µs, if no hook and no profiler needs that wrapper."""
+    step: Any = optimizer.step
+    if (
+        getattr(step, "__code__", None) is not _STEP_WRAPPER
+        or getattr(step, "__self__", None) is not optimizer
+        or getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        or getattr(optimizer, "_optimizer_step_post_hooks", True)
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or profiler._is_profiler_enabled
+    ):
+        step()
+    else:
+        step.__wrapped__(optimizer)
 
 
 def load_optimizer_state(optimizer: Optimizer, state: dict[str, Any]) -> None:

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from stoker._basics import processes
 from stoker._basics.devices import to_floats
+from stoker._diagnostics.deferred import Deferred, is_unread, work_out
 from stoker._diagnostics.diagnostic import INFO, Diagnostic, Weight, mean_of, weight_of
 from stoker._history.log import Log
 
 # One step: its number, its keys, and each key's value and weight in turn.
 _Step = tuple[int, list[str], list[Any]]
+_Waiting = tuple[int, list[str], list[Any], Deferred | None]
 SKIPPED = "skipped"
 
 
@@ -26,25 +28,34 @@ class Recorder:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self.pending: collections.deque[_Step] = collections.deque()
+        self.pending: collections.deque[_Waiting] = collections.deque()
         self.sums: dict[str, tuple[float, float]] = {}
         self.shared = False
 
     def add(
-        self, step: int, loss: Tensor, diagnostic: Diagnostic, weight: Weight, facts: dict[str, Any]
+        self,
+        step: int,
+        loss: Tensor,
+        diagnostic: Diagnostic,
+        weight: Weight | None,
+        facts: dict[str, Any],
     ) -> None:
-        """`facts`, such as the learning rate, are recorded but not averaged."""
-        keys, numbers = ["loss"], [loss.detach().clone(), weight]
-        for group, name, leaf in diagnostic._leaves():
+        """`facts`, such as the learning rate, are recorded but not averaged.
+
+        `weight` is `None` where it is a deferred diagnostic's count, and nothing else has `loss`.
+        """
+        keys, numbers = ["loss"], [loss if weight is None else loss.detach().clone(), weight]
+        deferred: Any = diagnostic if is_unread(diagnostic) else None
+        for group, name, leaf in diagnostic._leaves() if deferred is None else ():
             keys.append(f"{group}/{name}")
-            numbers += (mean_of(leaf), weight_of(group, leaf, weight))
+            numbers += (mean_of(leaf), weight_of(group, leaf, 0 if weight is None else weight))
         for key, value in facts.items():
             keys.append(key)
             numbers += (value, 0)
-        self.pending.append((step, keys, numbers))
+        self.pending.append((step, keys, numbers, deferred))
 
     def collect(self) -> None:
-        """Fill in the waiting rows. Processes cannot merge theirs here, as only one may be asking."""
+        """Fill in the waiting rows. Processes cannot merge theirs here: only one may be asking."""
         with self._log._lock:
             if self.shared:
                 for step, keys, numbers in _on_host(list(self.pending)[-1:]):
@@ -74,7 +85,7 @@ class Recorder:
         if reset:
             self.sums = {}
 
-    def _take(self) -> list[_Step]:
+    def _take(self) -> list[_Waiting]:
         return [self.pending.popleft() for _ in range(len(self.pending))]
 
     def _enter(self, steps: list[_Step]) -> None:
@@ -89,9 +100,20 @@ class Recorder:
                     sums[key] = (total + value * weight, counted + weight)
 
 
-def _on_host(steps: list[_Step]) -> list[_Step]:
-    floats = iter(to_floats([number for _, _, numbers in steps for number in numbers]))
-    return [(step, keys, list(itertools.islice(floats, len(n)))) for step, keys, n in steps]
+def _on_host(waiting: list[_Waiting]) -> list[_Step]:
+    floats = to_floats([number for _, _, numbers, _ in waiting for number in numbers])
+    reports = iter(work_out([deferred for *_, deferred in waiting if deferred is not None]))
+    steps, start = [], 0
+    for step, keys, numbers, deferred in waiting:
+        own = floats[start : (start := start + len(numbers))]
+        if deferred is not None:
+            names, (*values, count) = next(reports)
+            keys = [keys[0], *names, *keys[1:]]
+            own[2:2] = [number for value in values for number in (value, count)]
+            if own[1] is None:
+                own[1] = count
+        steps.append((step, keys, own))
+    return steps
 
 
 def _merged(reports: list[_Step]) -> _Step:

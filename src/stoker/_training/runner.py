@@ -1,6 +1,5 @@
 """A pipeline's forward pass: on which device, in which precision, in how many pieces."""
 
-import contextlib
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,6 @@ from stoker.evaluation._evaluator import Result
 from stoker.evaluation._parts import cut, gather
 
 AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_AS_IT_IS = contextlib.nullcontext()
 
 
 @dataclass
@@ -28,7 +26,9 @@ class Runner:
         if not isinstance(self.pipeline, DataParallelPipeline):  # that one moves each shard itself
             batch = trees.move(batch, self.device)
         dtype = AUTOCAST_TYPES[self.precision]
-        with _AS_IT_IS if dtype is None else torch.autocast(self.device.type, dtype):
+        if dtype is None:
+            return self.pipeline(batch)
+        with torch.autocast(self.device.type, dtype):
             return self.pipeline(batch)
 
     def count_parts(self, batch: Any) -> int:

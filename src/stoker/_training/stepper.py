@@ -5,11 +5,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stoker._diagnostics.deferred import is_unread
 from stoker._diagnostics.diagnostic import checked_weight
 from stoker._training.algorithm import Algorithm
 from stoker._training.gradient_descent import GradientDescent
 from stoker._training.recorder import SKIPPED, Recorder
-from stoker.evaluation._pipeline import checked_result
+from stoker.evaluation._pipeline import Pipeline, checked_result
 
 
 class Stepper:
@@ -17,6 +18,8 @@ class Stepper:
         self._algorithm, self._recorder, self._status = algorithm, recorder, status
         self._source = f"{type(algorithm).__name__}.process_batch"
         self._descents = list(algorithm._find(GradientDescent).values())
+        plain = type(algorithm) is GradientDescent and type(algorithm.pipeline) is Pipeline
+        self._pipeline = self._descents[0].pipeline if plain else None
         self._tuners = [descent._tuner for descent in self._descents if descent._tuner]
         self._undecided = list(self._tuners)
         self.quiet = False
@@ -44,7 +47,8 @@ class Stepper:
         for descent in self._descents:
             descent._step, descent._standing_in = number, standing_in
             skipped -= descent.skipped_steps
-        loss, diagnostic, _ = checked_result(self._algorithm.process_batch(batch), self._source)
+        result = self._algorithm.process_batch(batch)
+        loss, diagnostic, _ = checked_result(result, self._source)
         for descent in self._descents:
             skipped += descent.skipped_steps
         self.skipped = skipped > 0
@@ -52,7 +56,8 @@ class Stepper:
             facts[SKIPPED] = 1
             self._status["skipped_steps"] += 1
         if not standing_in:
-            weight = checked_weight(self._algorithm.weight(batch))
+            counted = self._is_weighed(diagnostic)
+            weight = None if counted else checked_weight(self._algorithm.weight(batch))
             self._recorder.add(number, loss, diagnostic, weight, facts)
 
     def close(self) -> None:
@@ -60,6 +65,14 @@ class Stepper:
         for tuner in self._tuners:
             tuner.waiting = False
             tuner.switch(False)
+
+    def _is_weighed(self, diagnostic: Any) -> bool:
+        """Whether the diagnostic's own count is what `algorithm.weight(batch)` would give."""
+        return (
+            self._pipeline is not None
+            and is_unread(diagnostic)
+            and diagnostic._weigher is self._pipeline.evaluator
+        )
 
     def _steps_left(self) -> int | None:
         status = self._status

@@ -1,6 +1,7 @@
 """Cross-entropy on logits."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stoker._basics.devices import widest_float
-from stoker._diagnostics.diagnostic import Diagnostic, Mean, Weight
+from stoker._diagnostics.deferred import Deferred, Report, from_report
+from stoker._diagnostics.diagnostic import Weight
 from stoker._history.errors import InvalidValueError, require_count
 from stoker.evaluation._evaluator import Evaluator, Result, input_and_target, tensor_output
+
+_MOST_LOGITS_KEPT = 4096
 
 
 class Classification(Evaluator):
@@ -70,15 +74,14 @@ class Classification(Evaluator):
             raise self._out_of_range(targets) from error
         if weights is not None or self.label_smoothing:
             nll = functional.cross_entropy(logits.detach(), targets, ignore_index=ignored)
-        classes = targets.argmax(1) if soft else targets
-        right = logits.argmax(1) == classes
-        counted = classes != ignored
-        if 0 <= ignored < self.categories:
-            right &= counted
-        count = counted.sum()
-        accuracy = right.sum(dtype=widest_float(right)) / count
-        report = {"loss": {"nll": Mean(nll, count)}, "metric": {"accuracy": Mean(accuracy, count)}}
-        return loss, Diagnostic(report), output
+        nll = nll.detach().clone()  # a caller may add to the loss in place
+        if soft or logits.ndim > 2 or logits.numel() > _MOST_LOGITS_KEPT:
+            classes = targets.argmax(1) if soft else targets
+            report = _report(ignored, nll, logits.argmax(1).flatten(), classes.flatten())
+            return loss, from_report(report), output
+        kept = (nll, logits.detach().clone(), targets.clone())
+        weigher = self if weights is None and type(self) is Classification else None
+        return loss, Deferred(_report_on_logits(ignored), kept, weigher), output
 
     def weight(self, batch: Any) -> Weight:
         """The number of targets that count, or the sum of their class weights."""
@@ -127,3 +130,15 @@ class Classification(Evaluator):
             f"{self.categories} allows 0 to {self.categories - 1}. Number the classes from 0, "
             "correct `categories`, or set ignore_index."
         )
+
+
+def _report(ignored: int, nll: Tensor, predicted: Tensor, classes: Tensor) -> Report:
+    counted = classes != ignored
+    count = counted.sum(-1)
+    right = ((predicted == classes) & counted).sum(-1, dtype=widest_float(classes))
+    return {("loss", "nll"): nll, ("metric", "accuracy"): right / count}, count
+
+
+@functools.cache
+def _report_on_logits(ignored: int) -> Callable[..., Report]:
+    return lambda nll, logits, classes: _report(ignored, nll, logits.argmax(-1), classes)

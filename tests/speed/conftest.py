@@ -1,0 +1,36 @@
+import functools
+
+import pytest
+import torch
+
+from stoker._training.tuning import tuner
+
+
+@pytest.fixture
+def speed_up(monkeypatch):
+    """Trials run for real, but the test says how much faster each option was."""
+
+    def set_to(factor):
+        def race(usual, other):
+            usual(), other()
+            return factor, 1.0
+
+        monkeypatch.setattr(tuner, "race", race)
+
+    set_to(2.0)
+    return set_to
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that `torch.compile` makes, with a backend that only runs them."""
+    made = []
+
+    def backend(graph, _):
+        made.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    yield made
+    torch.compiler.reset()
