@@ -120,17 +120,16 @@ class Reduction:
         size = 2 + len(self._dense)
         self._note = nn.Parameter(torch.zeros(size, dtype=dtype, device=parameters[0].device))
         held = [self._note, *self._dense]
+        gradients = [one.grad for one in held]
+        for one in held:
+            one.grad = None
         ddp = DistributedDataParallel(_Holder(held), init_sync=False, gradient_as_bucket_view=True)
         ddp.register_comm_hook(self._weight, _weighted_sum)
         # DDP lays its buckets out by the order in which its first gradients come, and the layout
         # decides the order of summation. A fixed first order makes a resumed run add up the same.
-        gradients = [one.grad for one in held]
         ddp()
         for one in reversed(held):
-            one.grad = None
             one.backward(torch.zeros_like(one))
-        for one in held:
-            one.grad = None
         ddp()
         for one, gradient in zip(held, gradients, strict=True):
             one.grad = gradient
