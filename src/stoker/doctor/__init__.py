@@ -1,6 +1,7 @@
 """The doctor: says why training is going wrong, without a healthy run to compare with."""
 
 from stoker.doctor._examination import examine
+from stoker.doctor._patient import Patient
 from stoker.doctor._report import Report
 
-__all__ = ["Report", "examine"]
+__all__ = ["Patient", "Report", "examine"]

@@ -1,16 +1,95 @@
 """The doctor as an extension."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker._training.extension import TrainingExtension
-from stoker.doctor import examine
+from stoker._training.gradient_descent import GradientDescent
+from stoker.doctor._examination import Check, Plan
+from stoker.doctor._patient import UNREAD
+from stoker.doctor._watch import Watch
+from stoker.extensions._scheduling import StepScheduler
+from stoker.extensions._validation import Validation
 
 
 class Doctor(TrainingExtension):
-    """Examines the run before its first step."""
+    """Examines the run before its first step, watches it, and adds to `log.findings`.
+
+    Findings are printed and recorded. They neither stop the run nor change it.
+
+    Args:
+        thorough: first also scan the data, and try some hundreds of steps.
+        ignore: codes not to report.
+        checks: your own, each a function from a `Patient` to `Finding`s.
+
+    Example:
+        fit(algorithm, train, valid, epochs=9, extensions=[Doctor(ignore=["overfitting"])])
+    """
+
+    def __init__(
+        self,
+        thorough: bool = False,
+        ignore: Iterable[str] = (),
+        *,
+        checks: Iterable[Check] = (),
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        self._plan = Plan(thorough, ignore, checks)
+        self._followed: Watch | None = None
+        self._last_batch: Any = UNREAD
+
+    @property
+    def _run(self) -> Watch:
+        if self._followed is None or self._followed.loop is not self.main_loop:
+            self._followed = Watch(self.main_loop, self._plan)
+        return self._followed
+
+    def before_training(self) -> None:
+        loop, watch = self.main_loop, self._run
+        validations = [one for one in loop.extensions if isinstance(one, Validation)]
+        # Another set may be the training data again, or from another distribution on purpose.
+        watch.valid = next((one.data for one in validations if one.name == "valid"), None)
+        watch.score_names = [f"{one.name}/loss" for one in validations]
+        watch.schedulers = [one.scheduler for one in loop.extensions if _steps_each_epoch(one)]
+        for descent in loop.algorithm._find(GradientDescent).values():
+            descent._after_failure.append(watch.explain)
+        self._status = loop.status
+        watch.before_training()
 
     def before_batch(self, batch: Any) -> None:
-        loop = self.main_loop
-        if not loop.log._step:
-            for finding in examine(loop.algorithm, [batch]).findings:
-                loop.log._add_finding(finding)
+        self._last_batch = batch
+        if (watch := self._followed) and self._status["iterations_done"] + 1 >= watch.due:
+            watch.before_batch(batch)
+
+    def after_batch(self, batch: Any) -> None:
+        if (watch := self._followed) and self._status["iterations_done"] >= watch.due:
+            watch.after_batch(batch)
+
+    def on_row(self, step: int, row: dict[str, Any]) -> None:
+        if watch := self._followed:
+            watch.read_row(step, row)
+
+    def after_training(self) -> None:
+        self._run.conclude(self._last_batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._run.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._run.load_state_dict(state)
+
+    def _close(self) -> None:
+        self._last_batch, explain = UNREAD, self._run.explain
+        for descent in self.main_loop.algorithm._find(GradientDescent).values():
+            descent._after_failure[:] = [one for one in descent._after_failure if one != explain]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_followed": None}
+
+
+def _steps_each_epoch(extension: TrainingExtension) -> bool:
+    return isinstance(extension, StepScheduler) and [
+        (condition.callback, condition.number in (None, True), condition.predicate)
+        for condition in extension._conditions
+    ] == [("after_epoch", True, None)]

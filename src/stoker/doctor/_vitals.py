@@ -1,0 +1,151 @@
+"""Checks that are made now and then during the run."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoker._basics import processes, trees
+from stoker._history.findings import Finding
+from stoker._training.optimizers import parameters_of
+from stoker.doctor import _signal
+from stoker.doctor._anatomy import Anatomy, listed
+from stoker.doctor._curves import LossCurve
+from stoker.doctor._patient import Patient, finding
+from stoker.doctor._peeking import peek
+
+_SAMPLE = 2048
+
+
+def dead_units(patient: Patient) -> Finding | None:
+    return _signal.dead_units(patient, patient._rehearse(patient.batch, backward=False))
+
+
+def not_learning(patient: Patient, curve: LossCurve, step: int) -> Finding | None:
+    """A flat curve may be a converged one. So ask: does the loss mind if targets are swapped?"""
+    if not curve.means or curve.start is None:
+        return None
+    level, flat = statistics.fmean(curve.means[-3:]), curve.is_flat()
+    stalled = step >= 200 and level > curve.start - 0.1 * abs(curve.start)
+    if not (flat or stalled):
+        return None
+    fix = (
+        "Check that the targets belong to the inputs and that the inputs reach the output, then "
+        "try other learning rates. `examine(..., thorough=True)` tries that for you."
+    )
+    course = f"In {step} steps the loss has gone from {curve.start:.3g} to {level:.3g}"
+    loss, mismatched, guess = _totals(patient, patient._batches(4))
+    if not mismatched:
+        idle = flat and level > curve.start - 0.02 * abs(curve.start)
+        return finding("not-learning", None, f"{course}.", fix, "note") if idle else None
+    data, guessing = "training", flat and loss > 0.97 * mismatched
+    if stalled and not guessing and loss > 0.9 * guess:  # it may only be learning by heart
+        if patient._valid is not None:
+            batches = peek(patient._valid, 8, rows=trees.count_examples(patient.batch))
+            data, (loss, mismatched, guess) = "validation", _totals(patient, batches)
+        guessing = loss > 0.995 * guess and loss > 0.985 * mismatched > 0
+    if not guessing:
+        return None
+    return finding(
+        "not-learning",
+        None,
+        f"{course}, and the model does no better than guessing: on {data} data it scores "
+        f"{loss:.3g} with the right targets and {mismatched:.3g} with other examples' targets.",
+        fix,
+    )
+
+
+def _totals(patient: Patient, batches: Sequence[Any]) -> list[float]:
+    """The mean of the loss, the loss with swapped targets, and a guess's; zeros if unknown."""
+    traces = [patient._rehearse(batch, backward=False) for batch in batches]
+    rows = [
+        (one.loss, one.mismatched, one.guess)
+        for trace in traces
+        for one in trace.comparisons
+        if math.isfinite(one.mismatched)
+    ]
+    return [statistics.fmean(column) for column in zip(*rows, strict=True)] or [0.0] * 3
+
+
+def sample_narrow_weights(anatomy: Anatomy) -> dict[Tensor, Tensor]:
+    """Some values of each 16-bit weight matrix that one of PyTorch's own optimizers updates."""
+    return {
+        parameter: _sampled(parameter).clone()
+        for optimizer in anatomy.optimizers
+        if type(optimizer).__module__.startswith("torch.")  # others may keep the rounding error
+        for parameter in parameters_of(optimizer)
+        if parameter.requires_grad and parameter.itemsize < 4 and parameter.ndim > 1
+    }
+
+
+def lost_updates(anatomy: Anatomy, before: dict[Tensor, Tensor]) -> Finding | None:
+    rated = {p for o in anatomy.optimizers for g in o.param_groups if g["lr"] for p in g["params"]}
+    counts = {}
+    for parameter, old in before.items():
+        if parameter in rated and parameter.grad is not None and not parameter.grad.is_sparse:
+            pushed = _sampled(parameter.grad) != 0
+            counts[parameter] = (
+                int(pushed.sum()),
+                int((pushed & (_sampled(parameter) == old)).sum()),
+            )
+    due, lost = (sum(pair[index] for pair in counts.values()) for index in (0, 1))
+    if due < 100 or lost < 0.85 * due:
+        return None
+    worst = max(counts, key=lambda p: counts[p][1] / (counts[p][0] + 1))
+    return finding(
+        "lost-updates",
+        anatomy.parameters.get(worst),
+        f"{lost / due:.0%} of the {str(worst.dtype).removeprefix('torch.')} weights that had a "
+        "gradient did not move in this step: their updates are too small for 16 bits, and are "
+        "rounded away.",
+        "Keep the weights in float32, and pass `precision='bf16'` to `GradientDescent`.",
+    )
+
+
+def _sampled(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1)[:: 1 + 2 * (tensor.numel() // (2 * _SAMPLE))]
+
+
+def data_starved(steps: int, waiting: float, training: float) -> Finding | None:
+    """From the seconds spent in so many steps. A tiny model outruns any loader, at no real cost."""
+    if steps < 8 or waiting < max(0.3, 0.008 * steps, 2 * training):
+        return None
+    return finding(
+        "data-starved",
+        None,
+        f"Each step waits {1000 * waiting / steps:.0f} ms for its batch, and then trains for "
+        f"{1000 * training / steps:.1f} ms: {waiting / (waiting + training):.0%} of the time is lost.",
+        "Raise the DataLoader's `num_workers`, or decode and transform the data once, beforehand.",
+    )
+
+
+def replica_drift(anatomy: Anatomy) -> Finding | None:
+    """All processes call this together."""
+    own = {
+        name: _checksum(parameter)
+        for parameter, name in anatomy.parameters.items()
+        if not torch.nn.parameter.is_lazy(parameter)
+    }
+    main, *others = processes.gather(own)
+    for rank, other in enumerate(others, 1):
+        if names := [name for name in main if other.get(name) != main[name]]:
+            return finding(
+                "replica-drift",
+                names[0],
+                f"Process {rank} holds other values of {listed(names)} than process 0, so the "
+                "processes no longer train one model.",
+                "Change weights and learning rates alike on every process: look for code that "
+                "depends on the rank, on random numbers, or on `main_process_only`.",
+                "error",
+            )
+    return None
+
+
+def _checksum(parameter: Tensor) -> int:
+    """A sum of the bits, which no order of adding can change."""
+    bits = parameter.detach().reshape(-1).contiguous()
+    kind = torch.int32 if bits.itemsize % 4 == 0 else torch.uint8
+    return int(bits.view(kind).sum(dtype=torch.int32))
