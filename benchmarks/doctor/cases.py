@@ -1,0 +1,102 @@
+"""What a case of the zoo is, and how it is run and judged."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stoker import Finding, StokerError, make_loop, seed_everything
+from stoker.extensions import Doctor
+
+
+@dataclass
+class Run:
+    algorithm: Any
+    train: Any
+    valid: Any = None
+    steps: int = 3
+    thorough: bool = False
+    extensions: list = field(default_factory=list)
+
+
+@dataclass
+class Case:
+    """`code` is `None` for a healthy run; `where` is the layer at fault, if there is one."""
+
+    build: Callable[[], Run]
+    code: str | None = None
+    where: str | None = None
+    processes: int = 1
+
+    @property
+    def name(self):
+        return self.build.__name__
+
+    @property
+    def group(self):
+        return self.build.__module__.rpartition(".")[2]
+
+    def findings(self, seed=0):
+        if self.processes > 1 and "WORLD_SIZE" not in os.environ:
+            return self._findings_under_torchrun(seed)
+        seed_everything(seed)
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            run = self.build()
+            extensions = [*run.extensions, Doctor(thorough=run.thorough)]
+            loop = make_loop(
+                run.algorithm, run.train, run.valid, extensions=extensions, progress=False
+            )
+            # Some faults end the run; a healthy one must come to its end.
+            with contextlib.suppress(*(StokerError, RuntimeError, ValueError) if self.code else ()):
+                loop.run(steps=run.steps)
+        return loop.log.findings
+
+    def is_right(self, findings):
+        """A healthy run gets no warning; a faulty one gets its code, in its layer."""
+        loud = [one for one in findings if one.severity != "note"]
+        if self.code is None:
+            return not loud
+        return any(one.code == self.code and self._is_placed(one) for one in loud)
+
+    def _is_placed(self, finding):
+        return self.where is None or f"{finding.where}.".startswith(f"{self.where}.")
+
+    def _findings_under_torchrun(self, seed):
+        launch = ["torch.distributed.run", "--standalone", f"--nproc-per-node={self.processes}"]
+        program = ["-m", "benchmarks.doctor", "--json", f"--seed={seed}", self.name]
+        output = subprocess.run(
+            [sys.executable, "-m", *launch, *program],
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        return [Finding(**one) for one in json.loads(output.stdout.splitlines()[-1])]
+
+
+CASES: dict[str, Case] = {}
+
+
+def fault(code, where=None, processes=1):
+    def register(build):
+        assert build.__name__ not in CASES, build.__name__
+        CASES[build.__name__] = Case(build, code, where, processes)
+        return build
+
+    return register
+
+
+healthy = fault(None)
+
+
+def rank():
+    return torch.distributed.get_rank()
