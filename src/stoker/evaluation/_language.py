@@ -5,11 +5,13 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from stoker._basics.modules import unwrap
-from stoker._diagnostics.diagnostic import Diagnostic, Mean, Weight
+from stoker._diagnostics.deferred import Deferred, Report
+from stoker._diagnostics.diagnostic import Weight
 from stoker._history.errors import InvalidTypeError, InvalidValueError
 from stoker.evaluation._evaluator import Evaluator, Result, describe, tensor_output
 
@@ -25,7 +27,8 @@ class LanguageModeling(Evaluator):
     """
 
     def __call__(self, model: nn.Module, batch: Any, **kwargs: Any) -> Result:
-        targets = _targets(batch)
+        layout = torch.contiguous_format
+        targets = _targets(batch).to(torch.int64, copy=True, memory_format=layout).flatten()
         output = call_with_mapping(model, batch, **kwargs)
         logits = tensor_output(self, output)
         if logits.shape[:-1] != batch["labels"].shape:
@@ -37,14 +40,15 @@ class LanguageModeling(Evaluator):
         scores = logits[:, :-1].flatten(0, 1)
         try:
             loss = functional.cross_entropy(
-                scores.float() if scores.itemsize < 4 else scores, targets.flatten().long()
+                scores.float() if scores.itemsize < 4 else scores, targets
             )
         except IndexError as error:
             raise InvalidValueError(
                 f"A label is outside the model's {logits.shape[-1]} tokens ({error}) Mark padding "
                 "with -100, and check that the tokenizer is the model's."
             ) from error
-        return loss, Diagnostic({"loss": {"nll": Mean(loss, self.weight(batch))}}), output
+        weigher = self if type(self) is LanguageModeling else None
+        return loss, Deferred(_report, (loss.detach().clone(), targets), weigher), output
 
     def weight(self, batch: Any) -> Weight:
         """The number of target tokens."""
@@ -53,6 +57,10 @@ class LanguageModeling(Evaluator):
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
         """The logits and the tokens that they predict, as `Perplexity(ignore_index=-100)` takes."""
         return tensor_output(self, output)[:, :-1], _targets(batch)
+
+
+def _report(nll: Tensor, targets: Tensor) -> Report:
+    return {("loss", "nll"): nll}, (targets != _IGNORED).sum(-1)
 
 
 def _targets(batch: Any) -> Tensor:

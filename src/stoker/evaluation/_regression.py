@@ -44,7 +44,10 @@ class Regression(Evaluator):
         targets = _matched(targets, prediction)
         loss = functional.mse_loss(prediction, targets)
         error = functional.l1_loss(prediction.detach(), targets)
-        report = {"loss": {"mse": Mean(loss, count)}, "metric": {"mae": Mean(error, count)}}
+        report = {
+            "loss": {"mse": Mean(loss.detach().clone(), count)},
+            "metric": {"mae": Mean(error, count)},
+        }
         return loss, Diagnostic(report), output
 
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
@@ -70,7 +73,7 @@ class Reconstruction(Evaluator):
         output = model(clean if self.corrupt is None else self.corrupt(clean.clone()), **kwargs)
         prediction = tensor_output(self, output)
         loss = functional.mse_loss(prediction, _matched(clean, prediction))
-        return loss, Diagnostic({"loss": {"mse": Mean(loss, len(clean))}}), output
+        return loss, Diagnostic({"loss": {"mse": Mean(loss.detach().clone(), len(clean))}}), output
 
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
         """The reconstruction and the clean input."""
