@@ -12,7 +12,7 @@ from stoker._history.database import Database
 from stoker._history.errors import InvalidTypeError, RunFolderError, warn
 from stoker._history.findings import Finding
 from stoker._history.reading import History
-from stoker._history.schema import HISTORY_FILE
+from stoker._history.schema import HISTORY_FILE, parse_entry
 from stoker._history.stored import StoredRun
 from stoker._history.values import Value, storable, to_json, to_plain, to_value
 
@@ -146,7 +146,7 @@ class Log(History):
     def _stored_entry(self, name: str) -> Any:
         """An entry as the folder has it, before this log has written its own."""
         rows = self._writer().query("SELECT json FROM run WHERE name = ?", (name,))
-        return json.loads(rows[0][0]) if rows else None
+        return parse_entry(rows[0][0], self._writer().file) if rows else None
 
     def _close_folder(self) -> None:
         if self._database is not None and self._database.file:

@@ -1,8 +1,10 @@
 """The layout of a run folder and of its database. docs/run-folder.md describes it for users."""
 
+import json
 import re
 import sqlite3
 from pathlib import Path
+from typing import Any
 
 from stoker._history.errors import RunFolderError
 
@@ -83,6 +85,13 @@ def explain(error: sqlite3.Error, path: Path | None) -> RunFolderError:
             "the checkpoints"
         )
     return RunFolderError(f"The history {path} {problem}. (SQLite: {error})")
+
+
+def parse_entry(text: str, path: Path | None) -> Any:
+    try:
+        return json.loads(text)
+    except (TypeError, ValueError) as error:
+        raise explain(sqlite3.DatabaseError(f"malformed JSON: {error}"), path) from error
 
 
 def is_busy(error: sqlite3.Error) -> bool:

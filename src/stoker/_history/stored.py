@@ -11,7 +11,14 @@ from typing import Any
 from stoker._history.errors import MissingRunError, RunFolderError
 from stoker._history.folder import folder_path, is_claimed
 from stoker._history.reading import History
-from stoker._history.schema import HISTORY_FILE, NEWER_FILE, explain, has_schema, is_busy
+from stoker._history.schema import (
+    HISTORY_FILE,
+    NEWER_FILE,
+    explain,
+    has_schema,
+    is_busy,
+    parse_entry,
+)
 
 _LOCKED_SECONDS = 10
 
@@ -47,6 +54,10 @@ class StoredRun(History):
         if status["state"] == "running" and not was_claimed and not is_claimed(self.run_dir):
             status["state"] = "dead"
         return status
+
+    def _entry(self, name: str, default: Any = None) -> Any:
+        rows = self._query("SELECT json FROM run WHERE name = ?", (name,))
+        return parse_entry(rows[0][0], self._file) if rows else default
 
     def _query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         # Twice, because a run that starts or ends meanwhile can spoil one reading.

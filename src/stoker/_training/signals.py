@@ -1,10 +1,13 @@
 """Turning Ctrl-C and SIGTERM into a stop between two steps."""
 
+import mmap
 import os
 import signal
 import threading
 from contextlib import suppress
 from typing import Any
+
+from torch.utils.data._utils import signal_handling
 
 STOPPING = (signal.SIGINT, signal.SIGTERM)
 
@@ -28,22 +31,39 @@ class Signals:
         self.received = 0
         self._previous: dict[int, Any] = {}
         self._owner = 0
+        self._torchs_own: Any = None
+        self._entered: Any = None  # one byte that forked children see too
 
     def __enter__(self) -> None:
         self.received, self._owner = 0, os.getpid()
         if threading.current_thread() is threading.main_thread():
             for number in STOPPING:
                 self._previous[number] = signal.signal(number, self._note)
+            self._entered = mmap.mmap(-1, 1)
+            self._entered[0] = True
+            self._torchs_own = signal_handling._set_worker_signal_handlers
+            signal_handling._set_worker_signal_handlers = self._shield_worker
 
     def __exit__(self, *_: object) -> None:
+        if self._previous:
+            self._entered[0], self._entered = False, None
+            signal_handling._set_worker_signal_handlers = self._torchs_own
+        self._put_back()
+
+    def _put_back(self) -> None:
         while self._previous:
             number, handler = self._previous.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def _shield_worker(self) -> None:
+        """Runs in the forked workers of loaders that Stoker never sees, such as a wrapped one."""
+        self._torchs_own()
+        signal.signal(signal.SIGTERM, lambda *_: self._entered[0] or os._exit(0))
+
     def _note(self, number: int, _: object) -> None:
         if os.getpid() != self._owner:  # a forked child, such as a Pool's, must still be stoppable
             if number == signal.SIGTERM:
-                self.__exit__()
+                self._put_back()
                 signal.raise_signal(number)
         elif self.received and number == signal.SIGINT:
             raise KeyboardInterrupt

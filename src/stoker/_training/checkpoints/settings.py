@@ -126,6 +126,7 @@ def keeping_new(parts: Mapping[str, Any], changed: set[tuple[str, str]]) -> Iter
     touched = [optimizers[name] for name in sections & set(optimizers)]
     touched += [getattr(schedulers[name], "optimizer", None) for name in sections & set(schedulers)]
     rerun = [one for one in schedulers.values() if getattr(one, "optimizer", 0) in touched]
+    one_is_gone = bool(sections - {"config", "model", "data", *parts})
     fresh = {
         name: [
             copy.deepcopy({k: v for k, v in g.items() if k != "params"}) for g in one.param_groups
@@ -145,7 +146,8 @@ def keeping_new(parts: Mapping[str, Any], changed: set[tuple[str, str]]) -> Iter
         for scheduler in rerun:
             del scheduler.load_state_dict
     for section, optimizer in optimizers.items():
-        restarts = any(one.optimizer is optimizer for one in rerun)
+        steered = any(getattr(one, "optimizer", None) is optimizer for one in parts.values())
+        restarts = any(one.optimizer is optimizer for one in rerun) or (one_is_gone and not steered)
         for index, (group, new) in enumerate(
             zip(optimizer.param_groups, fresh[section], strict=False)
         ):

@@ -31,13 +31,18 @@ class _IteratedSource(Source):
         self._ready_made = type(data) in (list, tuple)
         self.generators = [] if self._ready_made else private_generators(data)
         self._iterator: Iterator[Any] = iter(())
-        self._persistent = bool(getattr(data, "persistent_workers", False))
+        self._persistent = isinstance(data, DataLoader) and data.persistent_workers
 
     def _iterate(self, epoch: int, passes: SeededPasses | None) -> None:
-        if not self._persistent:
+        if not self._has_lasting_workers():
             self.stop_workers()
+            if self._persistent and not getattr(self._data, "_initial_iter_for_state_dict", False):
+                shut_down(self._data, getattr(self._data, "_iterator", None))  # left by a peek
         set_epoch(self._data, epoch)
         self._iterator = shielded_iter(self._data, passes)
+
+    def _has_lasting_workers(self) -> bool:
+        return self._persistent and getattr(self._data, "_iterator", None) is self._iterator
 
     def stop_workers(self) -> bool:
         if stopped := shut_down(self._data, self._iterator):
@@ -117,7 +122,7 @@ class ReplayedSource(_IteratedSource):
 
     def _open(self, epoch: int, journal: dict[int, Any] | None) -> None:
         passes = SeededPasses(epoch) if self._persistent else None
-        if self._birth and epoch and getattr(self._data, "_iterator", True) is None:
+        if self._birth and epoch and not self._has_lasting_workers():
             # In an unbroken run the workers would still be there, and no seed would be drawn.
             with randomness.preserved(self.generators):
                 randomness.restore(self._birth, self.generators)
@@ -188,50 +193,79 @@ class StatefulSource(_IteratedSource):
         self._workers = data.num_workers if isinstance(data, DataLoader) else 0
         self._made = [0] * self._workers  # how many batches of this epoch each worker has given
         self._made_at_snapshot = self._made.copy()
-        self._may_be_spent = False
+        self._spent = self._just_loaded = self._at_start = False
 
     def begin(self, epoch: int) -> None:
         self._epoch, self._start = epoch, randomness.capture(self._loaders_generators)
         self._made, self._made_at_snapshot = [0] * self._workers, [0] * self._workers
+        self._spent, self._at_start = False, True
         self._iterate(epoch, SeededPasses(epoch, self._made))
 
     def next(self) -> Any:
-        batch = next(self._iterator, END)
-        if batch is END and self._may_be_spent and self._epoch is not None:
+        batch = END if self._spent else next(self._iterator, END)
+        if batch is END and self._just_loaded and self._at_start and self._epoch is not None:
             # The loaded state was the end of the epoch before, and only now is that used up.
+            self._just_loaded = False
             randomness.restore(self._start, self._loaders_generators)
             self.begin(self._epoch)
-            batch = next(self._iterator, END)
-        self._may_be_spent = False
-        if batch is not END and hasattr(self._iterator, "_last_yielded_worker_id"):
-            self._count_batch(self._iterator)
+            return self.next()
+        if batch is not END:
+            self._just_loaded = self._at_start = False
+            self._note_batch(self._iterator)
         return batch
 
     def state(self) -> dict[str, Any]:
         if self._epoch is None:
             return {}  # asking a loader that has not begun would make it begin, and draw
-        own = self._owner.state_dict()
-        return {"own": own, "start": self._start, "made": self._made_at_snapshot, "now": self._made}
+        return {
+            "own": self._owner.state_dict(),
+            "start": self._start,
+            "spent": self._spent,
+            "made": self._made,
+            "made_at_snapshot": self._made_at_snapshot,
+        }
 
     def resume(self, state: dict[str, Any], epoch: int, position: int | None) -> None:
         if "own" not in state:
             return
         self.stop_workers()
         own, self._epoch, self._start = state["own"], epoch, state["start"]
-        self._made, self._made_at_snapshot = list(state["now"]), list(state["made"])
+        self._made, self._made_at_snapshot = list(state["made"]), list(state["made_at_snapshot"])
+        self._spent, self._just_loaded, self._at_start = state["spent"], True, False
+        passes = SeededPasses(epoch, self._made_at_snapshot, _ended_workers(own))
         # From a finished state torchdata would start twice, and draw twice.
-        finished = position is None and isinstance(own, dict) and own.get("_iterator_finished")
-        with randomness.preserved(
-            self.generators if position is None else self._loaders_generators
-        ):
+        if finished := position is None and _is_finished(own):
+            own = own | {"_iterator_finished": False}
+            if "_steps_since_snapshot" in own:
+                own["_steps_since_snapshot"] = 0
+            passes = SeededPasses(epoch, [0] * self._workers, range(self._workers))
+        kept = self.generators if position is None else self._loaders_generators
+        with randomness.preserved(kept):
             set_epoch(self._data, epoch)
             randomness.restore(self._start, self._loaders_generators)
-            self._owner.load_state_dict(own | {"_iterator_finished": False} if finished else own)
+            self._owner.load_state_dict(own)
             if position is not None or finished:  # torchdata loads its state only now
-                self._iterate(epoch, SeededPasses(epoch, self._made_at_snapshot, bool(finished)))
-        self._may_be_spent = position is None
+                self._iterate(epoch, passes)
 
-    def _count_batch(self, iterator: Any) -> None:
-        self._made[iterator._last_yielded_worker_id] += 1
-        if iterator._snapshot["_snapshot_step"] == iterator._num_yielded:
-            self._made_at_snapshot = self._made.copy()
+    def _note_batch(self, iterator: Any) -> None:
+        if self._owner is not self._data:
+            # A short last batch runs the dataset to its end, where it may forget its position.
+            self._spent = getattr(getattr(iterator, "_dataset_fetcher", None), "ended", False)
+        elif hasattr(iterator, "_last_yielded_worker_id"):
+            self._made[iterator._last_yielded_worker_id] += 1
+            if iterator._snapshot["_snapshot_step"] == iterator._num_yielded:
+                self._made_at_snapshot = self._made.copy()
+
+
+def _is_finished(state: Any) -> bool:
+    return isinstance(state, dict) and bool(state.get("_iterator_finished"))
+
+
+def _ended_workers(state: Any) -> list[int]:
+    """Those that torchdata saw run out. It would have them read on, from whatever state is left."""
+    snapshot = state.get("_snapshot", {}) if isinstance(state, dict) else {}
+    return [
+        worker["worker_id"]
+        for worker in snapshot.get("_worker_snapshots", {}).values()
+        if (worker.get("fetcher_state") or {}).get("fetcher_ended")
+    ]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch.utils.data import _DatasetKind, get_worker_info
@@ -18,22 +18,23 @@ class SeededPasses:
         epoch: that of the first pass.
         made: how many batches of it each worker has given already. With this, each batch gets a
             seed of its own; without, each pass after epoch 0 does.
-        idle: the first pass only loads a state, and must read nothing.
+        idle: the workers whose first pass only loads a state, and must read nothing.
     """
 
     epoch: int
     made: list[int] | None = None
-    idle: bool = False
+    idle: Collection[int] = ()
 
     def __call__(self, worker_id: int) -> None:
         self._seed = get_worker_info().seed  # type: ignore[union-attr]
-        self._batches = self.made[worker_id] if self.made and not self.idle else 0
+        self._batches = self.made[worker_id] if self.made else 0
+        self._idle = self._may_be_spent = worker_id in self.idle
         self._first = True
         _DatasetKind.create_fetcher = functools.partial(self._begin, _DatasetKind.create_fetcher)  # type: ignore[method-assign]
 
     def _begin(self, create: Callable[..., Any], kind: Any, dataset: Any, *options: Any) -> Any:
         if not self._first:
-            self.idle = False
+            self._idle = False
             if self._batches:  # a persistent worker's next epoch
                 self.epoch, self._batches = self.epoch + 1, 0
                 if hasattr(dataset, "set_epoch"):
@@ -42,14 +43,22 @@ class SeededPasses:
         if self.epoch:
             randomness.reseed(randomness.derive_seed(self._seed, self.epoch))
         fetcher = create(kind, dataset, *options)
-        fetcher.fetch = functools.partial(self._fetch, fetcher.fetch)
+        fetcher.fetch = functools.partial(self._fetch, fetcher, fetcher.fetch)
         return fetcher
 
-    def _fetch(self, fetch: Callable[[Any], Any], indices: Any) -> Any:
-        if self.idle:
+    def _fetch(self, fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> Any:
+        if self._idle:
             raise StopIteration
         if self.made:
             randomness.reseed(randomness.derive_seed(self._seed, self.epoch, self._batches))
-        batch = fetch(indices)
+        may_be_spent, self._may_be_spent = self._may_be_spent, False
+        try:
+            batch = fetch(indices)
+        except StopIteration:
+            if not may_be_spent:
+                raise
+            # The loaded state was the end of the epoch before, and only now is that used up.
+            fetcher.dataset_iter, fetcher.ended = iter(fetcher.dataset), False
+            return self._fetch(fetcher, fetch, indices)
         self._batches += 1
         return batch

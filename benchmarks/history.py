@@ -1,0 +1,165 @@
+"""What a long history and a late resume cost: python -m benchmarks.history
+
+A real main loop writes 1 million steps of 10 keys. Exits with 1 if a target is missed.
+"""
+
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import stoker
+from stoker._history.database import Database
+from stoker.evaluation import Regression
+from stoker.extensions import Checkpoint, SimpleExtension
+
+STEPS, KEYS, PARTS = 1_000_000, 10, 10
+EXAMPLES, SECONDS_PER_EXAMPLE, BATCH = 4000, 0.005, 8
+
+READER = """
+import sys, time, numpy
+start = time.perf_counter()
+from stoker import open_run
+imported = time.perf_counter()
+run = open_run(sys.argv[1])
+run.status, run.config, run.keys()
+opened = time.perf_counter()
+count = len(run.series("batch/value/4").values)
+print(imported - start, opened - imported, time.perf_counter() - opened, count)
+"""
+
+
+class Reporting(stoker.Algorithm):
+    """Learns nothing, so that the history's work is all there is."""
+
+    def __init__(self):
+        self.model, self.loss = nn.Identity(), torch.tensor(0.123)
+
+    def process_batch(self, batch):
+        return self.loss, {"value": {str(n): batch / (n + 7) for n in range(KEYS - 1)}}, None
+
+    def weight(self, batch):
+        return 1
+
+
+class Call(SimpleExtension):
+    def __init__(self, function, **triggers):
+        super().__init__(**triggers)
+        self.function = function
+
+    def do(self, which_callback, *args):
+        self.function()
+
+
+def resident_megabytes():
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def long_history(folder):
+    """For each tenth of the run: µs a step in all, µs a step in SQLite's commits, and memory."""
+    commit, committing = Database.commit, [0.0]
+
+    def timed_commit(*arguments, **options):
+        start = time.perf_counter()
+        done = commit(*arguments, **options)
+        committing[0] += time.perf_counter() - start
+        return done
+
+    marks = []
+
+    def mark():
+        marks.append((time.perf_counter(), committing[0], resident_megabytes()))
+
+    Database.commit = timed_commit
+    marking = Call(mark, before_first_epoch=True, every_n_batches=STEPS // PARTS)
+    stoker.MainLoop(Reporting(), list(range(1000)), [marking], run_dir=folder).run(steps=STEPS)
+    Database.commit = commit
+    scale = 1e6 * PARTS / STEPS
+    return [
+        ((now[0] - before[0]) * scale, (now[1] - before[1]) * scale, now[2])
+        for before, now in itertools.pairwise(marks)
+    ]
+
+
+def read_afresh(folder):
+    printed = subprocess.check_output([sys.executable, "-c", READER, folder], text=True)
+    *seconds, count = map(float, printed.split())
+    assert count == STEPS
+    return seconds
+
+
+class SlowExamples(Dataset):
+    def __len__(self):
+        return EXAMPLES
+
+    def __getitem__(self, index):
+        time.sleep(SECONDS_PER_EXAMPLE)
+        return torch.randn(16), torch.zeros(1)
+
+
+def late_resume(folder, workers):
+    """Seconds for the whole epoch, and from `fit` to the end of the first step after 90%."""
+
+    def fit(steps):
+        model = nn.Linear(16, 1)
+        pipeline = stoker.Pipeline(model, Regression())
+        algorithm = stoker.GradientDescent(pipeline, torch.optim.Adam(model.parameters()))
+        loader = DataLoader(SlowExamples(), BATCH, shuffle=True, num_workers=workers)
+        times = []
+        extensions = [
+            Checkpoint(),
+            Call(lambda: times.append(time.perf_counter()), after_batch=True),
+        ]
+        start = time.perf_counter()
+        stoker.fit(
+            algorithm, loader, steps=steps, extensions=extensions, run_dir=folder, progress=False
+        )
+        return times[0] - start, times[-1] - times[0]
+
+    batches = EXAMPLES // BATCH
+    _, most = fit(batches * 9 // 10)
+    resuming, rest = fit(batches)
+    return most + rest, resuming
+
+
+def main():
+    missed = []
+
+    def report(name, value, limit, unit=""):
+        print(f"{name:58} {value:8.3f}{unit:2}  (target: under {limit}{unit})")
+        missed.append(value >= limit)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "long")
+        tenths = long_history(folder)
+        for number, (step, commit, memory) in enumerate(tenths, 1):
+            print(
+                f"tenth {number:2}: {step:5.1f} µs a step, {commit:5.1f} in commits, {memory:.0f} MB"
+            )
+        print(f"history.db: {(folder / 'history.db').stat().st_size / 1e6:.0f} MB")
+        (first_step, first_commit, early), (last_step, last_commit, late) = tenths[0], tenths[-1]
+        report("memory, end / end of the first tenth", late / early, 1.05)
+        report("a step, last tenth / first", last_step / first_step, 1.25)
+        report("its share of the commits, last tenth / first", last_commit / first_commit, 1.25)
+        readings = [read_afresh(folder) for _ in range(3)]
+        importing, opening, reading = map(statistics.median, zip(*readings, strict=True))
+        report("importing open_run and opening the run", importing + opening, 0.1, " s")
+        report("reading one key", reading, 1, " s")
+        for workers in (0, 2):
+            epoch, resuming = late_resume(Path(scratch, f"slow-{workers}"), workers)
+            name = f"resuming at 90%, {workers} workers ({resuming:.3f} s of {epoch:.1f} s)"
+            report(name, 100 * resuming / epoch, 2, "%")
+    return any(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

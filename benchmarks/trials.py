@@ -1,0 +1,106 @@
+"""A small run with much state in it, and real processes to run it in."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import stoker
+from benchmarks.loader_kinds import LOADERS
+from stoker.evaluation import Classification
+from stoker.extensions import EMA, TrackTheBest, Validation
+
+# Importing these takes seconds, so processes are forked from a server that has done it once.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["stoker._presets.fitting", "torch._dynamo", "torchdata.stateful_dataloader", "pytest"]
+)
+
+
+def network():
+    return nn.Sequential(
+        nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.3), nn.Linear(8, 3)
+    )
+
+
+def make_parts(kind):
+    """The arguments of `fit`, as a script would make them each time it starts."""
+    stoker.seed_everything(0)
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=5, gamma=0.9)
+    pipeline = stoker.Pipeline(model, Classification(categories=3))
+    ema = EMA(0.9, model)
+    return {
+        "algorithm": stoker.GradientDescent(pipeline, optimizer, scheduler=scheduler, device="cpu"),
+        "train": LOADERS[kind](),
+        "valid": LOADERS["augmented"](batch_size=11),
+        "extensions": [
+            ema,
+            Validation(LOADERS["tensors"](batch_size=22), "ema", model=ema.module),
+            TrackTheBest("valid/loss"),
+        ],
+    }
+
+
+def make_loop(parts, folder, extensions=(), **options):
+    everything = parts | {"extensions": [*parts["extensions"], *extensions]}
+    return stoker.make_loop(**everything | {"run_dir": folder, "progress": False} | options)
+
+
+def outcome(folder):
+    """The last weights' bytes and the whole history but `time/*`, for comparing with `==`."""
+    run = stoker.open_run(folder)
+    newest = max((folder / "checkpoints").glob("step-????????"))
+    weights = load_file(newest / "model.safetensors")
+    keys = [key for key in run if not key.startswith("time/")]
+    return {
+        "weights": {name: tensor.numpy().tobytes() for name, tensor in weights.items()},
+        "status": [run.status[name] for name in ("state", "iterations_done", "epochs_done")],
+        "epoch ends": run._epoch_ends(),
+        "findings": run.findings,
+        **{key: [part.tobytes() for part in run.series(key)] for key in keys},
+    }
+
+
+def _enter(function, arguments):
+    os.setsid()
+    multiprocessing.set_start_method("fork", force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    torch.set_num_threads(1)
+    try:
+        function(*arguments)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+@contextlib.contextmanager
+def running(function, *arguments):
+    """A process that leads a group of its own. Afterwards nothing is left of that group."""
+    process = _CONTEXT.Process(target=_enter, args=(function, arguments))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+
+
+def exit_code(function, *arguments):
+    with running(function, *arguments) as process:
+        process.join(120)
+        return process.exitcode
+
+
+def new_event():
+    return _CONTEXT.Event()
+
+
+def new_pipe():
+    return _CONTEXT.Pipe(duplex=False)

@@ -1,0 +1,161 @@
+"""Ctrl-C and SIGTERM, sent to a whole process group as terminals and schedulers do."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from interruptions import Send, undisturbed
+from torch.utils.data import DataLoader
+
+import stoker
+from benchmarks.loader_kinds import LOADERS, Augmented
+from benchmarks.trials import exit_code, make_loop, make_parts, new_event, outcome, running
+from stoker.extensions import SimpleExtension
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
+CODES = {signal.SIGINT: 130, signal.SIGTERM: 143}
+
+
+def signalled(folder, kind, number, moment):
+    parts = make_parts(kind)
+    parts["valid"] = LOADERS["tensors"](num_workers=1) if moment == "validation" else parts["valid"]
+    loop = make_loop(parts, folder)
+    model, sent = parts["algorithm"].model, []
+
+    def send(step, training):
+        if not sent and (loop.status["iterations_done"], model.training) == (step, training):
+            sent.append(os.killpg(0, number))
+            time.sleep(0.05)  # for the workers to get it
+
+    if moment == "backward":
+        model[0].weight.register_hook(lambda _: send(5, True))
+    elif moment == "validation":
+        model.register_forward_hook(lambda *_: send(4, False))
+    else:
+        start = multiprocessing.process.BaseProcess.start
+
+        def start_and_send(process):
+            start(process)
+            if loop.status["epoch_started"]:
+                send(0, True)
+
+        multiprocessing.process.BaseProcess.start = start_and_send
+    try:
+        loop.run(epochs=2)
+    finally:
+        assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(
+    ("kind", "number", "moment", "step"),
+    [
+        ("augmented", signal.SIGTERM, "backward", 6),
+        ("workers", signal.SIGTERM, "backward", 6),
+        ("persistent", signal.SIGINT, "backward", 6),
+        ("wrapped workers", signal.SIGTERM, "backward", 6),
+        ("stream, workers", signal.SIGTERM, "backward", 6),
+        ("torchdata, stream, persistent", signal.SIGTERM, "backward", 6),
+        ("persistent", signal.SIGTERM, "validation", 4),
+        ("workers", signal.SIGINT, "validation", 4),
+        ("workers", signal.SIGTERM, "birth of a worker", 1),
+        ("spawned", signal.SIGTERM, "birth of a worker", 1),
+    ],
+)
+def test_the_step_ends_and_is_saved(kind, number, moment, step, tmp_path):
+    assert exit_code(signalled, tmp_path, kind, number, moment) == CODES[number]
+    status = stoker.open_run(tmp_path).status
+    assert (status["state"], status["iterations_done"]) == ("interrupted", step)
+    assert (tmp_path / f"checkpoints/step-{step:08}").is_dir()
+    # A worker's batches do not depend on how it was started, and forking is quicker.
+    options = {"multiprocessing_context": "fork"} if kind == "spawned" else {}
+
+    def finish(folder):
+        make_loop(make_parts(kind) | {"train": LOADERS[kind](**options)}, folder).run(epochs=2)
+        return outcome(folder)
+
+    assert finish(tmp_path)["weights"] == finish(tmp_path / "whole")["weights"]
+
+
+class Hang(SimpleExtension):
+    def __init__(self, hanging, **triggers):
+        super().__init__(**triggers)
+        self.hanging = hanging
+
+    def do(self, which_callback, *args):
+        self.hanging.set()
+        time.sleep(1000)
+
+
+class StuckLater(Augmented):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        time.sleep(1000 if self.epoch and index >= 6 else 0)
+        return super().__getitem__(index)
+
+
+def hung(folder, hanging):
+    train = DataLoader(StuckLater(), 6, num_workers=1)
+    make_loop(make_parts("list"), folder, [Hang(hanging, after_n_batches=5)], train=train).run()
+
+
+def test_a_second_ctrl_c_stops_a_hung_step_and_its_stuck_workers(tmp_path):
+    with running(hung, tmp_path, hanging := new_event()) as process:
+        assert hanging.wait(60)
+        os.killpg(process.pid, signal.SIGINT)
+        process.join(0.3)
+        assert process.is_alive()
+        os.killpg(process.pid, signal.SIGINT)
+        process.join(60)
+        assert process.exitcode == 130
+        with pytest.raises(ProcessLookupError):
+            os.killpg(process.pid, 0)
+    assert stoker.open_run(tmp_path).status["state"] == "interrupted"
+    assert os.listdir(tmp_path / "checkpoints") == ["step-00000004"]
+
+
+def test_handlers_and_the_mask_are_put_back(tmp_path):
+    def state():
+        return *map(signal.getsignal, CODES), signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    before = state()
+    loop = make_loop(make_parts("workers"), tmp_path, [Send(signal.SIGINT, after_n_batches=1)])
+    with pytest.raises(KeyboardInterrupt):
+        loop.run()
+    assert state() == before
+    assert loop.data.worker_init_fn is None
+
+
+def test_training_in_a_thread(tmp_path):
+    thread = threading.Thread(target=make_loop(make_parts("tensors"), tmp_path).run, args=(2,))
+    thread.start()
+    thread.join()
+    assert outcome(tmp_path) == undisturbed("tensors", 2)
+
+
+SCRIPT = """
+import os, signal, sys, torch, stoker
+from stoker.evaluation import Regression
+model = torch.nn.Linear(1, 1)
+model.weight.register_hook(lambda _: os.killpg(0, signal.SIGTERM))
+data = torch.utils.data.TensorDataset(torch.ones(9, 1), torch.ones(9, 1))
+loader = torch.utils.data.DataLoader(data, num_workers=2, persistent_workers=True)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+algorithm = stoker.GradientDescent(stoker.Pipeline(model, Regression()), optimizer)
+stoker.MainLoop(algorithm, loader, [stoker.extensions.Checkpoint()], run_dir=sys.argv[1]).run()
+"""
+
+
+def test_a_whole_interpreter_exits_with_143_and_without_a_traceback(tmp_path):
+    command = [sys.executable, "-c", SCRIPT, tmp_path]
+    ended = subprocess.run(command, start_new_session=True, capture_output=True, text=True)
+    assert (ended.returncode, "Traceback" in ended.stderr) == (143, False)
+    assert os.listdir(tmp_path / "checkpoints") == ["step-00000001"]
