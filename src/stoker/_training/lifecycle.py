@@ -86,7 +86,7 @@ class Lifecycle:
                 self._fail(error)
                 raise
         if self.signals.received:
-            raise Interrupted(self.signals.received).leaving()
+            raise Interrupted(self.signals.received).leaving() from None
 
     def flush_if_due(self) -> None:
         step, seconds = self._flushed
