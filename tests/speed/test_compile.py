@@ -3,7 +3,18 @@ import functools
 import pytest
 import torch
 from safetensors.torch import load_file
-from speed.small_runs import assert_same, batches, by_hand, descent, history, loader, mlp, state_of
+from speed.small_runs import (
+    assert_same,
+    batches,
+    by_hand,
+    convolutions,
+    descent,
+    history,
+    images,
+    loader,
+    mlp,
+    state_of,
+)
 from torch import nn, optim
 
 from stoker import NonFiniteError, StokerWarning, fit
@@ -42,6 +53,13 @@ def test_varying_lengths_compile_twice_in_all(graphs):
     data = [{"input_ids": text, "labels": text} for text in texts]
     with pytest.warns(StokerWarning, match="vary in shape"):
         quietly(descent(model, evaluator=LanguageModeling(), compile=True), data, epochs=2)
+    assert len(graphs) == 2
+
+
+def test_tuning_a_compiled_model_compiles_once_for_each_layout(graphs, speed_up):
+    algorithm = descent(convolutions(), compile=True, tune=True)
+    quietly(algorithm, images(8, 8, 8), epochs=2)
+    assert algorithm._tuner.chosen == ["channels_last", "fused optimizer"]
     assert len(graphs) == 2
 
 

@@ -1,3 +1,4 @@
+import collections
 import functools
 import random
 
@@ -21,6 +22,7 @@ from torch.nn import functional
 
 from stoker import Algorithm, NonFiniteError, fit, load_weights, seed_everything
 from stoker._training.tuning import race, tuner
+from stoker.evaluation import Classification
 from stoker.extensions import ActivationMonitor
 
 pytestmark = pytest.mark.usefixtures("speed_up")
@@ -242,6 +244,33 @@ def test_lazy_modules_and_bad_batches_put_the_trials_off():
     assert algorithm._tuner.chosen is None
     algorithm.process_batch(good)
     assert algorithm._tuner.chosen == BOTH
+
+
+def test_a_model_that_cannot_be_tried_is_not_tried_for_ever(capsys):
+    def picky(model, batch):
+        assert any(batch[0] is inputs for inputs, _ in data), "a copy"
+        return Classification(3)(model, batch)
+
+    data = images(*[8] * 7)
+    algorithm = descent(convolutions(), evaluator=picky, tune=True)
+    fit(algorithm, data, epochs=1, doctor=False)
+    assert algorithm._tuner.chosen == ["fused optimizer"]
+    assert "the trials of the model: it failed (AssertionError: a copy)" in capsys.readouterr().out
+
+
+def test_what_the_evaluator_holds_does_not_count_the_trials():
+    class Counting(Classification):
+        def __call__(self, model, batch):
+            self.sizes.append(len(batch[1]))
+            self.teacher(batch[0])
+            return super().__call__(model, batch)
+
+    evaluator = Counting(3)
+    evaluator.sizes, evaluator.teacher = collections.deque(), nn.BatchNorm2d(2)
+    (batch,) = images(8)
+    descent(convolutions(), evaluator=evaluator, tune=True).process_batch(batch)
+    assert list(evaluator.sizes) == [8]
+    assert evaluator.teacher.num_batches_tracked == 1
 
 
 def test_an_interrupted_trial_is_undone(monkeypatch):

@@ -57,7 +57,7 @@ def work_out(waiting: Sequence[Deferred]) -> list[tuple[list[str], list[float]]]
     """Each one's keys, and its values followed by its count, in one transfer to the host."""
     alike: dict[Any, list[int]] = {}
     for index, one in enumerate(waiting):
-        form = (one._report, *[(tensor.shape, tensor.dtype) for tensor in one._inputs])
+        form = (one._report, *[(t.shape, t.dtype, t.device) for t in one._inputs])
         alike.setdefault(form, []).append(index)
     keys, tables = [], []
     for (report, *_), indices in alike.items():
@@ -66,7 +66,7 @@ def work_out(waiting: Sequence[Deferred]) -> list[tuple[list[str], list[float]]]
         keys.append([f"{group}/{name}" for group, name in values])
         wide = [column.to(widest_float(column)) for column in (*values.values(), count)]
         tables.append(torch.stack(wide, 1).flatten())
-    floats = torch.cat(tables).tolist() if tables else []
+    floats = torch.cat([table.to(tables[0]) for table in tables]).tolist() if tables else []
     results: list[Any] = [None] * len(waiting)
     start = 0
     for names, indices in zip(keys, alike.values(), strict=True):

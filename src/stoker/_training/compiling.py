@@ -29,8 +29,10 @@ class CompiledPipeline(Pipeline):
                 "compile=True does not work with DataParallelPipeline; use torchrun."
             )
         super().__init__(pipeline.model, pipeline.evaluator)
-        self._fixed = _twin(pipeline, dynamic=False)
-        self._general = _twin(pipeline, dynamic=True)
+        self._plain = pipeline
+        self._models: dict[bool, Any] = {
+            dynamic: torch.compile(pipeline.model, dynamic=dynamic) for dynamic in (False, True)
+        }
         self._shapes: dict[bool, set[tuple[torch.Size, ...]]] = {True: set(), False: set()}
         self._varies = {True: False, False: False}
 
@@ -38,10 +40,15 @@ class CompiledPipeline(Pipeline):
         learning = torch.is_grad_enabled()
         if not self._varies[learning]:
             self._note_shapes(batch, learning)
-        return (self._general if self._varies[learning] else self._fixed)(batch, **kwargs)
+        twin = copy.copy(self._plain)
+        twin._modules = twin._modules | {"model": self._models[self._varies[learning]]}
+        return twin(batch, **kwargs)
 
     def weight(self, batch: Any) -> Any:
-        return self._fixed.weight(batch)
+        return self._plain.weight(batch)
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        return self._plain._ask(method, *args)
 
     def _note_shapes(self, batch: Any, learning: bool) -> None:
         seen = self._shapes[learning]
@@ -56,9 +63,3 @@ class CompiledPipeline(Pipeline):
                 "The batches vary in shape, so the model is compiled once more, for any shape. A "
                 "resumed run may then differ by rounding. Pad to one shape to keep it exact."
             )
-
-
-def _twin(pipeline: Pipeline, *, dynamic: bool) -> Pipeline:
-    twin = copy.copy(pipeline)
-    twin._modules = pipeline._modules | {"model": torch.compile(pipeline.model, dynamic=dynamic)}  # type: ignore[dict-item]
-    return twin

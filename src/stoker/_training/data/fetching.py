@@ -57,7 +57,10 @@ def _in_memory_fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any] | None:
 
 
 def _on(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    return index.remainder(len(tensor)).to(tensor.device, non_blocking=tensor.is_cuda)
+    rows = index.numpy()
+    if rows.min() < 0 or rows.max() >= len(tensor):
+        raise IndexError  # on a GPU, that would end the process's use of it
+    return index.to(tensor.device, non_blocking=tensor.is_cuda)
 
 
 def _is_ordinary(tensor: Any) -> bool:

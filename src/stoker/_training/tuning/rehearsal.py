@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from stoker._training.tuning.race import agree, timed
 from stoker.evaluation import Pipeline
 from stoker.evaluation._parts import cut
 
+_CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict, Counter)  # others may be frozen
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -40,6 +42,8 @@ class Rehearsal:
 
     def __init__(self, pipeline: Pipeline, runner: Runner, batch: Any) -> None:
         self._pipeline, self._runner = pipeline, runner
+        # A model that is compiled anyway is not compiled twice more for a look at its eval mode.
+        self._scorer = runner if runner.pipeline is pipeline else replace(runner, pipeline=pipeline)
         pieces, weights = cut(pipeline, batch, runner.count_parts(batch))
         self._batch = pieces[weights.index(max(weights))]
 
@@ -64,7 +68,7 @@ class Rehearsal:
         # Some evaluators work only in training. A failure in only one layout shows as disagreement.
         with _undone(self._pipeline), contextlib.suppress(Exception):
             with modules.evaluating([self._pipeline]):
-                loss, _, output = self._runner.forward(self._fresh_batch())
+                loss, _, output = self._scorer.forward(self._fresh_batch())
             tensors = [one for one in trees.leaves((loss, output)) if isinstance(one, Tensor)]
             return [t.nan_to_num(0, 0, 0).cpu() for t in tensors if t.is_floating_point()]
         return []
@@ -74,11 +78,15 @@ class Rehearsal:
         return trees.map_tensors(lambda tensor: tensor.detach().clone(), self._batch)
 
 
-@contextlib.contextmanager
-def weights_kept(pipeline: Pipeline) -> Iterator[None]:
+def weights_kept(pipeline: Pipeline) -> contextlib.AbstractContextManager[None]:
     """A forward pass can change weights too, as `Embedding(max_norm=...)` does."""
-    with _values_kept(list(pipeline.parameters())):
-        yield
+    return _values_kept(list(_reached(pipeline).parameters()))
+
+
+def _reached(pipeline: Pipeline) -> nn.Module:
+    """The pipeline, and what its evaluator holds, such as a teacher or a running metric."""
+    held = getattr(pipeline.evaluator, "__dict__", {}).values()
+    return nn.ModuleList([pipeline, *(one for one in held if isinstance(one, nn.Module))])
 
 
 @contextlib.contextmanager
@@ -97,30 +105,33 @@ def _values_kept(tensors: list[Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def _undone(pipeline: Pipeline) -> Iterator[None]:
     """Afterwards gradients, buffers, attributes and generators are as they were."""
-    holders = [*pipeline.modules(), pipeline.evaluator]
+    reached = _reached(pipeline)
+    holders = [*reached.modules(), pipeline.evaluator]
     attributes = [vars(holder) for holder in holders if hasattr(holder, "__dict__")]
     values = [value for own in attributes for value in own.values()]
-    containers = [one for one in values if isinstance(one, list | dict | set)] + attributes
+    containers = [one for one in values if type(one) in _CONTAINERS] + attributes
     contents = [copy.copy(container) for container in containers]
-    gradients = [(parameter, parameter.grad) for parameter in pipeline.parameters()]
+    gradients = [(parameter, parameter.grad) for parameter in reached.parameters()]
     generators = [value for value in values if isinstance(value, torch.Generator)]
     plain = [value for value in values if type(value) is Tensor]
-    with _values_kept([*pipeline.buffers(), *plain]), randomness.preserved(generators, seed=0):
+    with _values_kept([*reached.buffers(), *plain]), randomness.preserved(generators, seed=0):
         try:
             for parameter, _ in gradients:
                 parameter.grad = None
-            for module in pipeline.modules():
+            for module in reached.modules():
                 _hide_from_monitors(module)
             yield
         finally:
             for container, content in zip(containers, contents, strict=True):
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(content)  # type: ignore[operator]
+                (getattr(container, "update", None) or container.extend)(content)
             for parameter, gradient in gradients:
                 parameter.grad = gradient
 
 
 def _hide_from_monitors(module: nn.Module) -> None:
+    if is_built_in(module._compiled_call_impl):
+        module._compiled_call_impl = None
     for hooks in (getattr(module, name) for name in _HOOKS):
         for key, hook in list(hooks.items()):
             if is_built_in(getattr(hook, "func", hook)):

@@ -18,6 +18,7 @@ from stoker._training.tuning.rehearsal import Outcome, Rehearsal, weights_kept
 from stoker.evaluation import DataParallelPipeline, Pipeline
 
 _LEAST_SPEED_UP = 1.05
+_MOST_BAD_BATCHES = 5
 _COMPILES_ON = ("cuda",)
 _SECONDS_THAT_REPAY_COMPILING = 600  # a minute of compiling, for steps a tenth shorter
 
@@ -46,8 +47,12 @@ class Tuner:
         self.waiting = self.quiet = False
         self.steps_left: int | None = None
         self._verdicts: dict[str, str] = {}
+        self._on = False
+        self._bad_batches = 0
 
     def before_step(self, batch: Any) -> None:
+        if self.chosen is not None and not self._on:
+            self.switch(True)
         if self.chosen is not None or self.waiting:
             return
         if any(
@@ -67,6 +72,7 @@ class Tuner:
 
     def switch(self, on: bool) -> None:
         """Put the chosen options in place, or hand the model and optimizer back as they came."""
+        self._on = on
         for name, option in self._options.items():
             option.switch(on and name in (self.chosen or ()))
 
@@ -79,7 +85,7 @@ class Tuner:
         self.switch(True)
 
     def _try_on_the_model(self, batch: Any) -> bool:
-        """False if this batch is no good for trials. The step itself then says what is wrong."""
+        """False if the trials wait for a better batch. The step itself says what is wrong."""
         may_compile = (
             self._runner.device.type in _COMPILES_ON
             and self.steps_left is not None
@@ -93,8 +99,10 @@ class Tuner:
         with weights_kept(self._pipeline):
             try:
                 usual = _on_all(lambda: _finite(rehearsal.outcome()))
-            except _RejectedError:
-                return False
+            except _RejectedError as reason:
+                self._bad_batches += 1
+                self._verdicts["the trials of the model"] = str(reason)
+                return self._bad_batches >= _MOST_BAD_BATCHES
             if has_convolutions:
                 self._try("channels_last", lambda: self._time("channels_last", rehearsal, usual))
             if may_compile:
