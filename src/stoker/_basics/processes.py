@@ -75,10 +75,11 @@ def _connect() -> None:
         gpus = torch.cuda.device_count()
         if gpus > int(os.environ.get("LOCAL_RANK", 0)):
             torch.cuda.set_device(choose_device("cuda"))
-        store, own, size = next(dist.rendezvous("env://"))
+        store, own, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+        attempt = f"stoker/{_name_attempt(store, own, size)}"
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if gpus and dist.is_nccl_available() else "gloo",
-            store=dist.PrefixStore(f"stoker/{_name_attempt(store, own, size)}", store),
+            store=dist.PrefixStore(attempt, store),  # type: ignore[attr-defined]
             rank=own,
             world_size=size,
         )
@@ -86,7 +87,7 @@ def _connect() -> None:
     _has_joined = dist.is_initialized()
 
 
-def _name_attempt(store: dist.Store, own: int, size: int) -> int:
+def _name_attempt(store: Any, own: int, size: int) -> int:
     """A number that these processes share, and that no earlier ones had.
 
     `torchrun` keeps its store across restarts, with the dead processes' addresses in it, and its

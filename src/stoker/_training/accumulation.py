@@ -24,7 +24,9 @@ def backward_in_parts(descent: "GradientDescent", batch: Any) -> Result:
     if processes.count() > 1:
         return _backward_on_all(descent, batch, parts)
     pieces, weights = cut(descent.pipeline, batch, parts)
-    results = _accumulate(descent, pieces, weights, lambda loss, last: loss.backward())
+    results = _accumulate(
+        descent, pieces, weights, sum(weights), lambda loss, last: loss.backward()
+    )
     return gather(results, weights, descent.device)
 
 
@@ -32,6 +34,7 @@ def _accumulate(
     descent: "GradientDescent",
     pieces: list[Any],
     weights: list[float],
+    unit: float,
     backward: Callable[..., Any],
 ) -> list[Result]:
     results: list[Result] = []
@@ -41,7 +44,7 @@ def _accumulate(
             clear_gradients(descent.optimizer)
         results.append((loss.detach(), diagnostics, trees.detach(output)))
         if weight:  # else its loss may be NaN, and 0 × NaN is NaN
-            share = weight / sum(weights)
+            share = weight / unit
             scaled = descent._scaled(loss if share == 1 else loss * share)
             backward(scaled, last=len(results) == len(pieces))
         elif descent._scaler:
@@ -66,19 +69,22 @@ def _backward_on_all(descent: "GradientDescent", batch: Any, parts: int) -> Resu
         parts = max(parts, min(most, int(processes.largest([parts])[0])))
     pieces, weights = cut(descent.pipeline, batch, parts)
     own = [0.0] * len(weights) if descent._standing_in else weights
-    reduction.begin(sum(own))
-    together = bool(norms) and _are_in_lockstep(own)
+    # Gradients cross between processes in a synchronised layer, so they need one scale there.
+    common_unit = _unit_in_lockstep(own) if norms else None
+    together, unit = common_unit is not None, common_unit or sum(own)
+    reduction.begin(sum(own), unit)
     with replicas.unwrapped(special), batch_norms.synchronised(norms, together=together):
-        results = _accumulate(descent, pieces, own, reduction.backward)
+        results = _accumulate(descent, pieces, own, unit, reduction.backward)
     result = gather(results, weights, descent.device)
     reduction.finish(_fault(descent, result[0], counts=any(own)))
     return result
 
 
-def _are_in_lockstep(weights: list[float]) -> bool:
-    """Whether all will run as many passes, forward and back, as synchronised layers need."""
-    most, fewest, idle = processes.largest([len(weights), -len(weights), not all(weights)])
-    return most == -fewest and not idle
+def _unit_in_lockstep(weights: list[float]) -> float | None:
+    """The largest process's weight, if all will run as many passes, forward and back."""
+    own = [len(weights), -len(weights), not all(weights), sum(weights)]
+    most, fewest, idle, heaviest = processes.largest(own)
+    return heaviest if most == -fewest and not idle else None
 
 
 def _fault(descent: "GradientDescent", loss: Tensor, counts: bool) -> Tensor | None:

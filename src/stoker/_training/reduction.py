@@ -28,8 +28,8 @@ class _Holder(nn.Module):
         pass
 
 
-def _weighted_sum(weight: list[float], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    work = dist.all_reduce(bucket.buffer().mul_(weight[0]), async_op=True)
+def _weighted_sum(unit, bucket):  # type: ignore[no-untyped-def]  # DDP refuses most annotations
+    work = dist.all_reduce(bucket.buffer().mul_(unit[0]), async_op=True)
     return work.get_future().then(lambda done: done.value()[0])
 
 
@@ -45,7 +45,8 @@ class Reduction:
         self._parameters, self._sparse = parameters, sparse
         self._dense: list[Tensor] = []
         self._ddp: DistributedDataParallel | None = None
-        self._weight = [0.0]
+        self._unit, self._units = [0.0], 0.0  # DDP's hook holds the list
+        self._may_overflow = any(one.dtype == torch.float16 for one in parameters)
         self._arrived: set[tuple[int, int]] = set()  # a parameter, and the pass that reached it
         self._reentrant = False
         self.under_way = False
@@ -60,11 +61,12 @@ class Reduction:
             hook.remove()
         self._ddp = None
 
-    def begin(self, weight: float) -> None:
-        """This process's gradients will be a mean over `weight`."""
-        if any(one.dtype == torch.float16 for one in self._parameters):  # a sum could overflow
-            weight /= sum(processes.gather(weight)) or 1
-        self._weight[0] = weight
+    def begin(self, weight: float, unit: float) -> None:
+        """This process's gradients will be a sum over `weight`, divided by `unit`."""
+        self._units = weight / unit if weight else 0.0
+        if self._may_overflow:
+            unit /= sum(processes.gather(weight)) or 1
+        self._unit[0] = unit
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         if last and self._ddp is not None and not self._reentrant:
@@ -89,7 +91,9 @@ class Reduction:
             self._ddp()
         dense, note = self._dense, self._note
         used = [one.grad is not None for one in dense]
-        message = torch.tensor([1, 0, *used], dtype=note.dtype).to(note.device, non_blocking=True)
+        message = torch.tensor([self._units, 0, *used], dtype=note.dtype).to(
+            note.device, non_blocking=True
+        )
         if fault is not None:
             message[1] = 0 * fault
         # DDP waits for every parameter, so those that the last pass did not reach get a zero.
@@ -124,7 +128,7 @@ class Reduction:
         for one in held:
             one.grad = None
         ddp = DistributedDataParallel(_Holder(held), init_sync=False, gradient_as_bucket_view=True)
-        ddp.register_comm_hook(self._weight, _weighted_sum)
+        ddp.register_comm_hook(self._unit, _weighted_sum)
         # DDP lays its buckets out by the order in which its first gradients come, and the layout
         # decides the order of summation. A fixed first order makes a resumed run add up the same.
         ddp()
@@ -142,7 +146,7 @@ class Reduction:
         if not self._sparse:
             return
         parameters = [one for one in self._parameters if one in self._sparse]
-        own = [None if p.grad is None else (p.grad * self._weight[0]).cpu() for p in parameters]
+        own = [None if p.grad is None else (p.grad * self._unit[0]).cpu() for p in parameters]
         for parameter, *gradients in zip(parameters, *processes.gather(own), strict=True):
             # A tied embedding's gradient may be dense, and that must come first in a sum.
             parts = sorted((g for g in gradients if g is not None), key=lambda g: g.is_sparse)

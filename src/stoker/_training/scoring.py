@@ -1,6 +1,7 @@
 """Scoring a data set: every example once, however many processes share the work."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -48,6 +49,7 @@ def score(
 ) -> dict[str, float]:
     """`loss`, `<group>/<name>` and `metric/<name in metrics>` over one pass."""
     evaluate: Callable[[Any], Any]
+    mode: AbstractContextManager[None]
     if isinstance(scorer, Runner):
         pipeline, evaluate, weigh = scorer.pipeline, scorer.evaluate, scorer.pipeline.weight
         mode, device = evaluating([pipeline]), scorer.device

@@ -183,5 +183,6 @@ class DataStream:
                 f"The {role} is exhausted: a generator or iterator can be read only once. Pass "
                 "something that starts afresh each time, such as a list or a DataLoader."
             )
-        hint = " With drop_last=True it needs a whole batch." * getattr(self.data, "drop_last", 0)
+        drops = getattr(self.data, "drop_last", False)
+        hint = " With drop_last=True it needs a whole batch." if drops else ""
         return InvalidValueError(f"The {role} is empty: it gave no batch.{hint}")
