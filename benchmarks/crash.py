@@ -6,6 +6,7 @@ for bit. Exits with 1 if one has not.
 """
 
 import collections
+import contextlib
 import itertools
 import math
 import os
@@ -75,10 +76,8 @@ def attempt(run, moment=None, occurrence=1, delay=0.0, group=False):
                 break
             if heard[-1][0] == moment and (occurrence := occurrence - 1) == 0:
                 time.sleep(delay)
-                try:
+                with contextlib.suppress(ProcessLookupError):  # it has finished
                     (os.killpg if group else os.kill)(process.pid, signal.SIGKILL)
-                except ProcessLookupError:
-                    pass  # it has finished
         if process.exitcode not in (0, -signal.SIGKILL):
             raise RuntimeError(f"Training on {run[0]!r} ended with status {process.exitcode}.")
         return heard + [("done", 0.0)] * (process.exitcode == 0 and heard[-1][0] != "done")

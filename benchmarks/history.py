@@ -142,9 +142,8 @@ def main():
         folder = Path(scratch, "long")
         tenths = long_history(folder)
         for number, (step, commit, memory) in enumerate(tenths, 1):
-            print(
-                f"tenth {number:2}: {step:5.1f} µs a step, {commit:5.1f} in commits, {memory:.0f} MB"
-            )
+            costs = f"{step:5.1f} µs a step, {commit:4.1f} µs of it in commits"
+            print(f"{number * 10:3}%: {costs}, {memory:.0f} MB")
         print(f"history.db: {(folder / 'history.db').stat().st_size / 1e6:.0f} MB")
         (first_step, first_commit, early), (last_step, last_commit, late) = tenths[0], tenths[-1]
         report("memory, end / end of the first tenth", late / early, 1.05)

@@ -12,7 +12,7 @@ from torch import nn
 import stoker
 from benchmarks.loader_kinds import LOADERS
 from stoker.evaluation import Classification
-from stoker.extensions import EMA, TrackTheBest, Validation
+from stoker.extensions import EMA, Doctor, TrackTheBest, Validation
 
 # Importing these takes seconds, so processes are forked from a server that has done it once.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -43,6 +43,7 @@ def make_parts(kind):
             ema,
             Validation(LOADERS["tensors"](batch_size=22), "ema", model=ema.module),
             TrackTheBest("valid/loss"),
+            Doctor(ignore=["data-starved"]),  # like `time/*`, that finding comes from the clock
         ],
     }
 
@@ -57,7 +58,8 @@ def outcome(folder):
     run = stoker.open_run(folder)
     newest = max((folder / "checkpoints").glob("step-????????"))
     weights = load_file(newest / "model.safetensors")
-    keys = [key for key in run if not key.startswith("time/")]
+    every_key = run.keys()
+    keys = [key for key in every_key if not key.startswith("time/")]
     return {
         "weights": {name: tensor.numpy().tobytes() for name, tensor in weights.items()},
         "status": [run.status[name] for name in ("state", "iterations_done", "epochs_done")],

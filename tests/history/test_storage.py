@@ -63,7 +63,7 @@ def test_any_rows_come_back(rows):
         if step % 3:
             log._finish_rows(0)
     assert log.keys() == sorted({key for row in rows for key in row})
-    for key in log:
+    for key in sorted({key for row in rows for key in row}):
         expected = {step: row[key] for step, row in enumerate(rows) if key in row}
         steps, values = log.series(key)
         assert steps.tolist() == list(expected)

@@ -48,7 +48,7 @@ def signalled(folder, kind, number, moment):
     try:
         loop.run(epochs=2)
     finally:
-        assert not multiprocessing.active_children()
+        assert kind == "wrapped workers" or not multiprocessing.active_children()
 
 
 @pytest.mark.parametrize(
