@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from stoker._basics import processes
-from stoker._history.errors import InvalidTypeError, InvalidValueError, ResumeError, warn
+from stoker._history.errors import InvalidTypeError, InvalidValueError, warn
 from stoker._training.data import sharing
 from stoker._training.data.indexed import IndexedSource, is_indexed
 from stoker._training.data.iterables import ReplayedSource, StatefulSource, state_owner
@@ -105,7 +105,6 @@ class DataStream:
 
     def state_dict(self) -> dict[str, Any]:
         return self._to_resume or {
-            "kind": type(self.source).__name__,
             "position": self.position,
             "source": self.source.state(),
         }
@@ -113,11 +112,6 @@ class DataStream:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The work of skipping is left until a batch is wanted: a finished run wants none."""
         self._to_resume, self.position, self._peeked = state, state["position"], []
-        if state["kind"] != type(self.source).__name__:
-            raise ResumeError(
-                "The training data is of another kind than the checkpoint's, so its place cannot "
-                "be restored. Pass the same data, or resume='override' to start the epoch again."
-            )
 
     def start_over(self) -> None:
         self._to_resume, self.position, self._peeked = None, None, []
