@@ -116,6 +116,14 @@ def test_show_has_every_section_with_findings_first(runs, stoker):
     assert "step 60  best valid/loss" in shown.out
 
 
+def test_an_error_that_quotes_a_finding_is_not_said_twice(tmp_path, stoker):
+    errors = {"quoting": "NonFiniteError: The `loss`\n  jumped.", "other": "OSError: no data"}
+    for name, error in errors.items():
+        write_run(tmp_path / name, findings=[SPIKE], state="failed", error=error)
+    assert stoker("show", "quoting").out.count("jumped") == 1
+    assert "OSError: no data" in stoker("show", "other").out
+
+
 def test_a_long_table_of_epochs_keeps_its_ends_and_its_best(tmp_path, stoker):
     write_run(tmp_path / "a", tuple(abs(epoch - 30) / 100 for epoch in range(1, 61)))
     shown = stoker("show", "a")

@@ -19,7 +19,14 @@ from stoker._cli.terminal import (
 )
 from stoker._history.reading import History
 from stoker._history.roles import charts
-from stoker._history.summary import Summary, number_keys, resumes, score_text, setting_text
+from stoker._history.summary import (
+    Summary,
+    number_keys,
+    resumes,
+    score_text,
+    setting_text,
+    unexplained,
+)
 from stoker._history.text import format_duration, printable
 from stoker._history.thinning import thin
 from stoker._history.values import flatten
@@ -59,8 +66,8 @@ def _print_heading(console: Console, run: Summary) -> None:
         console.print("Its process ended without notice. Run the same command again to go on.")
     if run["stop_reason"]:
         console.print(text(f"Stopped: {run['stop_reason']}"))
-    if run["error"]:
-        console.print(Text(printable(run["error"], lines=True), "red"))
+    if error := unexplained(run["error"], run["findings"]):
+        console.print(Text(printable(error, lines=True), "red"))
 
 
 def _print_findings(console: Console, findings: Iterable[Summary]) -> None:

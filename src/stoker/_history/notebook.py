@@ -9,7 +9,14 @@ from typing import Any
 from stoker._history.errors import InvalidStateError, InvalidTypeError, import_extra
 from stoker._history.reading import History
 from stoker._history.roles import Line, chart_rank, charts
-from stoker._history.summary import details, number_keys, resumes, score_text, summarize
+from stoker._history.summary import (
+    details,
+    number_keys,
+    resumes,
+    score_text,
+    summarize,
+    unexplained,
+)
 from stoker._history.text import format_duration
 from stoker._history.thinning import thin
 
@@ -27,9 +34,10 @@ def summary_html(history: History) -> str:
         facts.append(format_duration(summary["seconds"]))
     name = history.run_dir.name if history.run_dir else "Log in memory"
     parts = [f"<p><b>{escape(name)}</b> · {escape(' · '.join(facts))}</p>"]
-    if summary["error"]:
-        parts.append(f"<pre>{escape(summary['error'])}</pre>")
-    for found in details(history)["findings"]:
+    findings = details(history)["findings"]
+    if error := unexplained(summary["error"], findings):
+        parts.append(f"<pre>{escape(error)}</pre>")
+    for found in findings:
         place = f" in {found['where']}" if found["where"] else ""
         parts.append(
             f'<p style="border-left:3px solid {_SEVERITY_COLORS[found["severity"]]};'

@@ -105,6 +105,13 @@ def resumes(starts: Sequence[Mapping[str, Any]], step: int) -> list[int]:
     return sorted({start["step"] for start in starts[1:] if 0 < start["step"] < step})
 
 
+def unexplained(error: str | None, findings: Iterable[Summary]) -> str | None:
+    """A failed run's `error`, unless it quotes a finding, which is shown anyway."""
+    unwrapped = "".join((error or "").split())
+    quotes = ("".join(found["message"].split()) for found in findings)
+    return None if any(quote and quote in unwrapped for quote in quotes) else error
+
+
 def differing_settings(summaries: Iterable[Summary]) -> list[str]:
     """The names of the settings on which the readable runs do not all agree.
 

@@ -18,6 +18,7 @@ from stoker._history.summary import (
     resumes,
     setting_text,
     summarize_folder,
+    unexplained,
 )
 from stoker._history.thinning import LAST_STEP, thin, thin_together
 
@@ -69,6 +70,7 @@ def run_answer(history: History) -> dict[str, Any]:
         epochs = [(length, 1)]
     del run["config"]  # the table's settings hold it
     return run | {
+        "crash": unexplained(status.get("error"), run["findings"]),
         "resumes": resumes(run["starts"], status["iterations_done"]),
         "axes": {"epoch": _some(epochs), "time": _some(clock)},
         "charts": [

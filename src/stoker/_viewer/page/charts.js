@@ -37,12 +37,12 @@ function describeX(x) {
   return axis === "epoch" ? `epoch ${x.toFixed(2)}` : `step ${count(Math.max(0, Math.round(x)))}`;
 }
 
-function timeTicks([from, to]) {
+function timeTicks([from, to], most) {
   const gaps = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200];
   if (to - from < 4) return { ticksuffix: "s" };
   const gap =
-    gaps.find((one) => (to - from) / one <= 6) ?? 86400 * Math.ceil((to - from) / 6 / 86400);
-  const tickvals = Array.from({ length: 7 }, (_, n) => (Math.ceil(from / gap) + n) * gap);
+    gaps.find((one) => (to - from) / one <= most) ?? 86400 * Math.ceil((to - from) / most / 86400);
+  const tickvals = Array.from({ length: most + 1 }, (_, n) => (Math.ceil(from / gap) + n) * gap);
   return {
     tickvals,
     ticktext: tickvals.map((at) => (Math.abs(at) < 60 ? `${at}s` : formatDuration(at))),
@@ -53,8 +53,10 @@ function axisStyle() {
   return { gridcolor: themeColor("grid"), zeroline: false, automargin: false, exponentformat: "e" };
 }
 
-function baseLayout(range) {
-  const ticks = currentAxis() === "time" ? timeTicks(range) : { exponentformat: "SI", nticks: 8 };
+function baseLayout(range, width) {
+  const nticks = Math.min(9, Math.max(3, Math.floor(width / 60)));
+  const ticks =
+    currentAxis() === "time" ? timeTicks(range, nticks - 1) : { exponentformat: "SI", nticks };
   return {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
@@ -66,7 +68,7 @@ function baseLayout(range) {
     showlegend: false,
     // On a touch screen a drag scrolls the page, unless the reader asks otherwise.
     dragmode: touchScreen.matches && !touchZoom ? false : "zoom",
-    xaxis: { ...axisStyle(), ...ticks, type: "linear", range: [...range] },
+    xaxis: { ...axisStyle(), ...ticks, tickangle: 0, type: "linear", range: [...range] },
   };
 }
 

@@ -189,6 +189,8 @@ async function curveFigure(card) {
   const marks = [...overflow, ...shown.flatMap((run) => marksOf(run, series))].filter(
     ({ x }) => x >= range[0] && x <= range[1],
   );
+  const gravity = ({ color }) => [...SEVERITIES].reverse().indexOf(color);
+  marks.sort((a, b) => gravity(a) - gravity(b)); // the gravest are drawn on top
   const traces = series.flatMap(lineTraces);
   traces.push({
     type: "scatter",
@@ -230,7 +232,7 @@ async function curveFigure(card) {
     traces,
     message: answers.find((answer) => answer.error)?.error,
     layout: {
-      ...baseLayout(range),
+      ...baseLayout(range, card.plot.clientWidth),
       height: card.plot.clientHeight,
       margin: MARGIN,
       hovermode: false,

@@ -20,8 +20,7 @@ function troubles(run) {
       "Run the same command again to go on.",
     );
   }
-  const explained = found.some((finding) => run.error?.includes(finding.message));
-  return run.error && !explained ? trouble("failed", run.error) : found;
+  return run.detail.crash ? trouble("failed", run.detail.crash) : found;
 }
 
 const withCode = (text) =>

@@ -11,7 +11,8 @@ const ROWS_NAMED = 40;
 
 function layersRun() {
   const monitored = shown.filter((run) => run.detail.maps.length);
-  return monitored.find((run) => run.name === view.layers) ?? monitored[0];
+  const troubled = monitored.find((run) => run.detail.findings.some((finding) => finding.where));
+  return monitored.find((run) => run.name === view.layers) ?? troubled ?? monitored[0];
 }
 
 const mapsOf = (run, monitor) => run.detail.maps.filter((map) => map.startsWith(`${monitor}/`));
@@ -149,7 +150,7 @@ async function layersFigure(card) {
   const names = named.map((n) =>
     layers[n].length > room ? `…${layers[n].slice(1 - room)}` : layers[n],
   );
-  const base = baseLayout(range);
+  const base = baseLayout(range, card.plot.clientWidth);
   return {
     traces: steps.length ? traces : [],
     message: steps.length ? null : "No sample in this range.",

@@ -143,6 +143,7 @@ function sortedRuns(runs, column) {
   const blank = (value) => value == null || /^nan$/i.test(value);
   return [...runs].sort((one, other) => {
     const [a, b] = [column.value(one), column.value(other)];
+    if (column.kind === "name") return (view.down ? -1 : 1) * byText(a, b);
     if (blank(a) || blank(b)) return blank(a) - blank(b);
     const gap = asNumber(a) - asNumber(b);
     return (view.down ? -1 : 1) * (Number.isNaN(gap) ? byText(a, b) : gap);
