@@ -513,7 +513,7 @@ def saturated_tanh():
     return on_digits(descent(model))
 
 
-@fault("dead-units", "2")
+@fault("dead-units")
 def one_large_step_kills_the_units():
     algorithm = descent(mlp(64, 48, 48, 10))
     kick = Schedule(algorithm.optimizer.param_groups[0], "lr", lambda n: 1.0 if n < 4 else 1e-4)

@@ -136,7 +136,9 @@ class LossCurve:
         return [replace(found, step=step)]
 
 
-def overfitting(name: str, scores: list[tuple[int, float, float, float]]) -> Finding | None:
+def overfitting(
+    name: str, scores: list[tuple[int, float, float, float]], start: float
+) -> Finding | None:
     """Each score is a step, the validation loss and accuracy (or NaN), and the training loss."""
     losses = [score[1] for score in scores]
     index = losses.index(min(losses))
@@ -146,7 +148,7 @@ def overfitting(name: str, scores: list[tuple[int, float, float, float]]) -> Fin
     rise = min(losses[-3:]) - best
     # The loss rises a little as a good classifier grows sure of itself; that does no harm.
     improves = statistics.fmean(score[2] for score in scores[-3:]) > right + 0.02
-    enough = max(0.15 * abs(best), 0.05 * abs(scores[0][3]), 4 * _noise(losses[index:]))
+    enough = max(0.25 * abs(best), 0.05 * abs(start - now), 4 * _noise(losses[index:]))
     if rise <= enough or now > trained - 0.1 * abs(trained) or now > last or improves:
         return None
     return finding(

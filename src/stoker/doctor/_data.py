@@ -21,8 +21,7 @@ def bad_inputs(patient: Patient) -> Finding | None:
     trace = patient._attempt
     given = [call.arguments for call in trace.calls[:1]] or patient.batch
     floats = [x for x in tensors_of(given) if x.is_floating_point()]
-    sizes = [g.size for g in trace.gradients.values() if g]
-    if trace.error or not math.isfinite(sum(trace.losses) + sum(sizes)):
+    if trace.error or not trace.is_finite:
         for x in floats:
             bad = ~x.isfinite()
             is_mask = not x[~bad].any() and (x[bad] < 0).all()
@@ -45,6 +44,8 @@ def bad_inputs(patient: Patient) -> Finding | None:
     if not large and not (0 < layer.before < _TINY and min(door) < _TINY):
         return None
     x = floats[door.index(max(door) if large else min(door))]
+    if not large and x.abs().max() > 10 * _TINY:
+        return None  # sparse, not small
     names = [name for name, _ in trace.functions]
     after = names[names.index(layer.function) + 1 :][:6]
     return finding(

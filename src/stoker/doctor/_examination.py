@@ -49,7 +49,7 @@ _UPSET = ("loss-spike", "diverging", "lr-too-high", "dead-units", *_STALL)
 SYMPTOMS: dict[str, tuple[str, ...]] = {
     "unregistered-parameter": ("eval-mode", "no-gradient", *_STALL),
     "not-optimized": ("no-gradient", *_STALL),
-    "bad-targets": ("no-gradient", "initial-loss", "vanishing-gradients", *_UPSET),
+    "bad-targets": ("no-gradient", "initial-loss", "vanishing-gradients", UNCHECKED, *_UPSET),
     "bad-inputs": ("initial-loss", "vanishing-gradients", "exploding-gradients", *_UPSET),
     "double-activation": ("initial-loss", *_STALL),
     "loss-broadcast": ("initial-loss", *_STALL),

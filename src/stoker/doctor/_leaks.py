@@ -108,9 +108,11 @@ def batch_mixing(patient: Patient) -> Finding | None:
 
 
 def _batch_size(patient: Patient) -> int:
-    stated, first = getattr(patient._train, "batch_size", None), tensors_of(patient.batch)[:1]
-    if first and first[0].shape[1:2] == (stated,) and len(first[0]) != stated:
-        return first[0].shape[1]
+    """Dimension 0, unless the loader or the labels say that it is dimension 1."""
+    tensors = tensors_of(patient.batch)
+    stated = getattr(patient._train, "batch_size", None) or (tensors and len(tensors[-1]))
+    if tensors and tensors[0].shape[1:2] == (stated,):
+        return tensors[0].shape[1]
     return trees.count_examples(patient.batch)
 
 
@@ -141,7 +143,7 @@ def _is_in(tensor: Tensor, batch: Any) -> bool:
 
 def _moves_others(first: Tensor, second: Tensor, changed: Tensor) -> bool:
     count = len(changed)
-    if count not in first.shape and first.ndim and len(first) % count == 0:
+    if count not in first.shape and first.ndim > 1 and len(first) % count == 0:
         rest = len(first) // count  # batch and time were flattened, in one order or the other
         views = [((count, -1), 0), ((rest, count, -1), 1)]
     else:

@@ -18,7 +18,8 @@ _TARGET_FIX = (
 def bad_targets(patient: Patient) -> Finding | None:
     trace = patient._attempt
     if wrong := next((one for one in trace.comparisons if one.fault), None):
-        if _is_only_an_empty_batch(patient, wrong):
+        masked = "NaN" in str(wrong.fault) and not trace.error and trace.is_finite
+        if masked or _is_only_an_empty_batch(patient, wrong):
             return None
         message = f"The targets that reach `{wrong.function}` {wrong.fault}."
         return finding("bad-targets", None, message, _TARGET_FIX, "error")
@@ -75,7 +76,8 @@ def loss_broadcast(patient: Patient) -> Finding | None:
 
 def initial_loss(patient: Patient) -> Finding | None:
     for one in supervised(patient._trace, patient.batch):
-        if one.classes and one.loss > one.guess + min(max(3, 1.5 * one.guess), 10):
+        in_batch = len(one.target) == len(one.target[: one.classes].unique()) == one.classes
+        if one.classes and not in_batch and one.loss > one.guess + min(max(3, 1.5 * one.guess), 10):
             return finding(
                 "initial-loss",
                 patient._trace.layers[-1].name if patient._trace.layers else None,

@@ -48,16 +48,23 @@ class Comparison:
     fault: str | None = None
 
 
-def compare(function: str, prediction: Tensor, target: Tensor, ignored: int) -> Comparison:
+def compare(
+    function: str, prediction: Tensor, target: Tensor, options: dict[str, Any]
+) -> Comparison:
     found = Comparison(function, target.detach())
     prediction, target = prediction.detach(), target.detach()
     if not target.numel() or not prediction.ndim:
         return found
     if function in CLASS_LOSSES and prediction.ndim > 1:
-        _read_classes(found, prediction, target, ignored)
+        _read_classes(found, prediction, target, options.get("ignore_index", -100))
     elif prediction.shape == target.shape and function not in CLASS_LOSSES:
         rows = max(2, _MOST_ELEMENTS // target[0].numel())
-        _read_values(found, prediction[:rows].float(), target[:rows].float())
+        prediction, target = prediction[:rows].float(), target[:rows].float()
+        if function in BINARY_LOSSES and options.get("reduction") == "none" and (target == 0).any():
+            counted = (target != -1) & (target != -100)  # marks for a mask that is applied later
+            if not counted.all():
+                prediction, target = prediction[counted], target[counted]
+        _read_values(found, prediction, target)
     return found
 
 

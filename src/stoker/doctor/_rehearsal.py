@@ -44,6 +44,7 @@ def undone(snapshot: Snapshot, anatomy: Anatomy) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(torch.clear_autocast_cache)
         stack.enter_context(snapshot)
         randomness.reseed(0)
         for module in anatomy.modules:  # the snapshot takes these attributes away again

@@ -9,7 +9,7 @@ from stoker._history.findings import Finding
 from stoker.doctor._anatomy import listed, owner
 from stoker.doctor._patient import Patient, finding
 from stoker.doctor._readings import Units
-from stoker.doctor._trace import Gradient, Trace
+from stoker.doctor._trace import WEIGHT_LAYERS, Gradient, Trace
 from stoker.doctor._wiring import has_shut_gate
 
 _DEAD_SHARE = 0.75
@@ -23,7 +23,12 @@ def _matrices(patient: Patient) -> list[tuple[str, Gradient]]:
     """The trained weight matrices, in the order in which they ran."""
     trace = patient._trace
     names = {name for p, name in patient._anatomy.parameters.items() if p.ndim > 1}
-    return [(n, g) for n in trace.used if n in names and (g := trace.gradients.get(n))]
+    return [
+        (name, gradient)
+        for name, function in trace.used.items()
+        if name in names and function.startswith(WEIGHT_LAYERS)
+        if (gradient := trace.gradients.get(name))
+    ]
 
 
 def symmetric_init(patient: Patient) -> Finding | None:
@@ -54,13 +59,16 @@ def symmetric_init(patient: Patient) -> Finding | None:
 
 def vanishing_gradients(patient: Patient) -> Finding | None:
     trace, matrices = patient._trace, _matrices(patient)
-    if len(matrices) < 3 or has_shut_gate(trace, patient._anatomy) or not _is_finite(trace):
+    if len(matrices) < 3 or has_shut_gate(trace, patient._anatomy) or not trace.is_finite:
         return None
     first = matrices[: max(1, len(matrices) // 4)]
     early = max(gradient.size for _, gradient in first)
     late_name, late = max(((name, g.size) for name, g in matrices), key=lambda pair: pair[1])
     where = owner(first[0][0]) or first[0][0]
-    if early < 1e-4 * late:
+    # The fall must be a steady one: attention's queries and a small head each make a single step.
+    sizes = [gradient.size for _, gradient in matrices]
+    steady = max(sizes[: len(sizes) // 2 + 1]) < 0.05 * late and early <= 1e-3 * max(sizes[:-1])
+    if early < 1e-4 * late and steady:
         evidence = f"falls from {late:.1e} in `{late_name}` to {first[0][1].size:.1e} in `{where}`"
     elif late < 1e-7 * min(map(abs, trace.losses)) and _growth(trace) < 1e-3:
         evidence = (
@@ -81,9 +89,9 @@ def exploding_gradients(patient: Patient) -> Finding | None:
     # Each gradient is set against its weight's size, which a normalisation layer cancels.
     pulls = [_or_infinite(gradient.size * gradient.weight_size) for _, gradient in matrices]
     late = max(pulls[-max(1, len(pulls) // 4) :])
-    if len(trace.layers) >= 3 and _growth(trace) > 1e3 and max(pulls) > 1:
+    if len(trace.layers) >= 3 and _growth(trace) > 100 and max(pulls) > 1:
         evidence = f"The signal grows {_growth(trace):.0e}-fold over {len(trace.layers)} layers"
-    elif _is_finite(trace) and max(pulls) > max(1e3 * late, min(map(abs, trace.losses))) > 0:
+    elif trace.is_finite and late and max(pulls) > max(1e3 * late, *map(abs, trace.losses), 0.1):
         evidence = f"The gradient grows {max(pulls) / max(late, 1e-38):.0e}-fold on its way back"
     else:
         return None
@@ -100,11 +108,6 @@ def _growth(trace: Trace) -> float:
 
 def _or_infinite(value: float) -> float:
     return math.inf if math.isnan(value) else value
-
-
-def _is_finite(trace: Trace) -> bool:
-    sizes = [gradient.size for gradient in trace.gradients.values() if gradient]
-    return math.isfinite(sum(sizes) + sum(trace.losses))
 
 
 def dead_units(patient: Patient, trace: Trace | None = None) -> Finding | None:

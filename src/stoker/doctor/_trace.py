@@ -1,6 +1,7 @@
 """Watching one step from inside: every module that is called, and every torch function."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from stoker.doctor._anatomy import Anatomy
 from stoker.doctor._snapshot import Snapshot
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell")
-_WEIGHT_LAYERS = ("linear", "conv", "matmul", "addmm", "mm", "einsum", "multi_head", *_RECURRENT)
+WEIGHT_LAYERS = ("linear", "conv", "matmul", "addmm", "mm", "einsum", "multi_head", *_RECURRENT)
 _VIEWS = ("View", "Reshape", "Unsafe", "Squeeze", "Unsqueeze", "Transpose", "TBack", "Permute")
 _VIEWS += ("Clone", "Slice", "Select", "IndexBack", "Expand", "ToCopy", "Alias")  # type: ignore[assignment]
 _DIFFERENCES = ("sub", "__sub__", "__rsub__", "subtract")
@@ -76,6 +77,11 @@ class Trace:
     drew_randomly: bool = False
     error: Exception | None = None
 
+    @property
+    def is_finite(self) -> bool:
+        sizes = [gradient.size for gradient in self.gradients.values() if gradient]
+        return math.isfinite(sum(sizes) + sum(self.losses))
+
 
 class Guard(TorchFunctionMode):
     """Lets the snapshot copy a tensor before it is written, and keeps the probe to this process."""
@@ -86,7 +92,7 @@ class Guard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name == "__get__":
+        if name in ("__get__", "__set__"):
             return func(*args, **kwargs)
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
             raise UncheckableError(f"the step itself talks to other processes ({name}).")
@@ -205,7 +211,7 @@ class Tracer(Guard):
         subtracts = name in _DIFFERENCES and place is None and shapes[0] == shapes[1]
         if (is_loss and prediction.requires_grad and not target.requires_grad) or subtracts:
             with torch.autocast(prediction.device.type, enabled=False):
-                found = readings.compare(name, prediction, target, kwargs.get("ignore_index", -100))
+                found = readings.compare(name, prediction, target, kwargs)
             self.trace.comparisons.append(found)
             if found.fault and _would_abort(found):
                 raise UncheckableError("the targets are not valid, so the step cannot run.")
@@ -247,7 +253,7 @@ class Tracer(Guard):
         elif name in ("unsqueeze", "__getitem__") and place is None:
             if inputs and output.ndim > inputs[0].ndim:
                 self._widened.add(output.shape)
-        elif name.startswith(_WEIGHT_LAYERS) and (weight or name in ("linear", *_RECURRENT)):
+        elif name.startswith(WEIGHT_LAYERS) and (weight or name in ("linear", *_RECURRENT)):
             signal = inputs[1] if name == "addmm" else inputs[0]
             layer = weight.rpartition(".")[0] or weight if weight else place or ""
             sizes = map(readings.rms, (signal, output)) if self.backward else (0.0, 0.0)

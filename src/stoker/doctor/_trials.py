@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from stoker._basics import trees
+from stoker._basics import randomness, trees
 from stoker._history.findings import Finding
 from stoker._training.gradient_descent import GradientDescent
 from stoker._training.optimizers import parameters_of
@@ -112,7 +112,7 @@ def learning_rate(patient: Patient) -> Finding | None:
                     _step(descent, descent.optimizer, batches[step % len(batches)])
                 ):
                     return math.inf
-            torch.manual_seed(0)
+            randomness.reseed(0)
             runner = eager_runner(descent)
             loss = statistics.fmean(runner.forward(fresh(b))[0].item() for b in batches)
         return loss if math.isfinite(loss) else math.inf
@@ -140,7 +140,7 @@ def learning_rate(patient: Patient) -> Finding | None:
     higher = {rate: fork(rate) for rate in ((peak or 1e-8) * 10**power for power in range(1, 8))}
     rate, best = min(higher.items(), key=lambda pair: pair[1])
     tenfold = start - next(iter(higher.values()))
-    if start - best > 0.15 * scale and tenfold < 0.06 * (start - best):
+    if start - best > 0.06 * scale and tenfold < 0.06 * (start - best):
         return finding(
             "lr-too-low",
             None,

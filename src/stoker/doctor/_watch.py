@@ -3,15 +3,16 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from stoker._basics import processes
+from stoker._basics import processes, trees
 from stoker._history.errors import NonFiniteError
 from stoker._history.findings import Finding
+from stoker._training.data.source import count_batches
 from stoker.doctor import _data, _vitals
 from stoker.doctor._anatomy import Anatomy
 from stoker.doctor._curves import BLOCK, LossCurve, overfitting
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 _SETTLED = 4  # the steps before this one start workers and fill caches
 _FIRST_VISITS = (_SETTLED, 12, 50, 200, 800, 3200)
-_REPEATS = {"loss-spike": 3, "nonfinite-forward": 3, "nonfinite-backward": 3}
+_REPEATS = {"loss-spike": 3}
 _MOST_REPLAYS, _MOST_LABELLED, _MOST_SCORES = 3, 512, 200
 
 
@@ -60,6 +61,7 @@ class Watch:
         self.schedulers: list[Any] = []
         self.due = 0
         self._narrow: dict[Tensor, Tensor] = {}
+        self._ends_short, self._flushing = False, False
         self._timed: tuple[int, float, float] | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -71,8 +73,11 @@ class Watch:
 
     def before_training(self) -> None:
         self.due, self._timed = 0, None
+        self._ends_short = _may_end_short(self.loop.data)
         # Scanning the data is safe only while no epoch is under way.
-        if self._plan.thorough and not self.loop.log._step and not self._is_lazy():
+        if self._plan.thorough and not (
+            self.loop.log._step or self.notes.examined or self._is_lazy()
+        ):
             if processes.from_main(lambda: self._peeked() is not UNREAD):
                 self._examine(UNREAD)
 
@@ -104,7 +109,7 @@ class Watch:
         if loss is not None and "batch/skipped" not in row:
             if not math.isfinite(loss):
                 self._note_unchecked_step(step, loss)
-            elif "train/loss" not in row or self.loop.status.get("batches_per_epoch") == 1:
+            elif not (self._ends_short and "train/loss" in row):
                 curve.block.append((step, loss))
                 if len(curve.block) == BLOCK:
                     first, _, latest, peak = self.notes.rates
@@ -124,7 +129,7 @@ class Watch:
         if self.notes.replays >= _MOST_REPLAYS and not raises:
             return
         self.notes.replays += 1
-        self.loop._life.flush()
+        self._flush()
         if raises:
             self._say(self._about_curve(self.curve.conclude()))
         try:
@@ -133,10 +138,24 @@ class Watch:
             own = _gaps(Report([], {"the non-finite step": f"its replay failed with {failure!r}"}))
         found = min(sum(processes.gather(own), []), key=lambda one: one.severity != "error")
         if raises and found.code not in self._plan.ignored:
-            error.args = (f"{error}\n\n{as_text(found)}",)
+            error.args = (f"{error}\n\n{found.code}: {found.message}\nFix: {found.fix}",)
             self.loop.log._add_finding(found)
         else:
             self._say([found])
+
+    def survive(self, error: Exception, *, reading: bool = False) -> None:
+        """Record a failure of the doctor's own. One from another extension's `on_row` goes on."""
+        if self._flushing and not reading:
+            self._flushing = False
+            raise error
+        reason = f"watching it failed with {type(error).__name__}: {error}"
+        self._say(_gaps(Report([], {"the run": reason})), self.loop.log._step)
+
+    def _flush(self) -> None:
+        """Read all earlier rows first, so that the order of findings does not depend on timing."""
+        self._flushing = True
+        self.loop._life.flush()
+        self._flushing = False
 
     def _examine(self, batch: Any) -> None:
         self.notes.examined = True
@@ -156,7 +175,7 @@ class Watch:
             checks["data-starved"] = lambda _: starved
         probes = step >= (20 if ending else 50)
         if narrow or probes:
-            self.loop._life.flush()
+            self._flush()
         first, earlier, latest, peak = self.notes.rates
         warming = latest > earlier and latest > 1.01 * first
         if narrow and not warming and latest >= 0.3 * peak:
@@ -172,9 +191,10 @@ class Watch:
         if processes.count() > 1 and self._wants("replica-drift"):
             found += filter(None, [_vitals.replica_drift(Anatomy(self.loop.algorithm))])
         if checks or processes.count() > 1:
-            found += self._probe(batch, lambda patient: run_checks(checks, patient)).findings
+            report = self._probe(batch, lambda patient: run_checks(checks, patient))
+            found += report.findings + _gaps(report) * self._wants(UNCHECKED)
         if found:
-            self.loop._life.flush()
+            self._flush()
             self._say(found, step)
 
     def _probe(self, batch: Any, work: Callable[[Patient], Report]) -> Report:
@@ -212,7 +232,7 @@ class Watch:
             labels.append(own[:: 1 + len(own) // 32].tolist())
             found = None if len(labels) % 8 else _data.sorted_labels(labels)
         if found:
-            self.loop._life.flush()
+            self._flush()
             self._say([found], self.loop.log._step)
         if found or own is None or len(labels) >= _MOST_LABELLED:
             self.notes.labels = None
@@ -227,7 +247,9 @@ class Watch:
         scores.append((step, row[name], accuracy, trained))
         if len(scores) > _MOST_SCORES:
             del scores[1:-4:2]
-        if self._wants("overfitting") and (found := overfitting(name, scores)):
+        if self._wants("overfitting") and (
+            found := overfitting(name, scores, self.curve.start or trained)
+        ):
             self._say(self._about_curve([found]), step)
 
     def _note_unchecked_step(self, step: int, loss: float) -> None:
@@ -275,6 +297,16 @@ class Watch:
     def _is_adversarial(self) -> bool:
         """With several optimizers, the loss may be a game's score, which need not fall."""
         return len(Anatomy(self.loop.algorithm).optimizers) > 1
+
+
+def _may_end_short(data: Any) -> bool:
+    """Whether an epoch's last batch may be less than half the size of the others."""
+    if type(data) in (list, tuple):
+        return bool(data) and 2 * trees.count_examples(data[-1]) < trees.count_examples(data[0])
+    size = getattr(data, "batch_size", None)
+    if size and count_batches(data) and isinstance(getattr(data, "dataset", None), Sized):
+        return count_batches(data) != 1 and 0 < len(data.dataset) % size < size / 2
+    return True
 
 
 def _next_visit(step: int) -> int:

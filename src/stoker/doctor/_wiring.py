@@ -136,6 +136,9 @@ def no_gradient(patient: Patient) -> Iterator[Finding]:
     missing = [name for name, gradient in trace.gradients.items() if gradient is None]
     cut = [name for name in reversed(trace.used) if name in missing]
     idle = [name for name in missing if name not in trace.used]
+    for batch in patient._batches(5)[1:] if idle else ():  # another batch may take another path
+        used = patient._rehearse(batch, backward=False).used
+        idle = [name for name in idle if name not in used]
     if cut and not _are_teachers(cut, trace, anatomy):
         where = common_place(cut, names)
         meant = _is_library_part(cut, anatomy) or (

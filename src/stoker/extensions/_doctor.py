@@ -1,8 +1,9 @@
 """The doctor as an extension."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from stoker._history.errors import NonFiniteError
 from stoker._training.extension import TrainingExtension
 from stoker._training.gradient_descent import GradientDescent
 from stoker.doctor._examination import Check, Plan
@@ -53,25 +54,28 @@ class Doctor(TrainingExtension):
         watch.score_names = [f"{one.name}/loss" for one in validations]
         watch.schedulers = [one.scheduler for one in loop.extensions if _steps_each_epoch(one)]
         for descent in loop.algorithm._find(GradientDescent).values():
-            descent._after_failure.append(watch.explain)
+            descent._after_failure.append(self._explain)
         self._status = loop.status
-        watch.before_training()
+        self._safely(watch.before_training)
 
     def before_batch(self, batch: Any) -> None:
         self._last_batch = batch
         if (watch := self._followed) and self._status["iterations_done"] + 1 >= watch.due:
-            watch.before_batch(batch)
+            self._safely(watch.before_batch, batch)
 
     def after_batch(self, batch: Any) -> None:
         if (watch := self._followed) and self._status["iterations_done"] >= watch.due:
-            watch.after_batch(batch)
+            self._safely(watch.after_batch, batch)
 
     def on_row(self, step: int, row: dict[str, Any]) -> None:
         if watch := self._followed:
-            watch.read_row(step, row)
+            try:
+                watch.read_row(step, row)
+            except Exception as error:
+                watch.survive(error, reading=True)
 
     def after_training(self) -> None:
-        self._run.conclude(self._last_batch)
+        self._safely(self._run.conclude, self._last_batch)
 
     def state_dict(self) -> dict[str, Any]:
         return self._run.state_dict()
@@ -79,8 +83,17 @@ class Doctor(TrainingExtension):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._run.load_state_dict(state)
 
+    def _explain(self, error: NonFiniteError) -> None:
+        self._safely(self._run.explain, error)
+
+    def _safely(self, work: Callable[..., None], *args: Any) -> None:
+        try:
+            work(*args)
+        except Exception as error:
+            self._run.survive(error)
+
     def _close(self) -> None:
-        self._last_batch, explain = UNREAD, self._run.explain
+        self._last_batch, explain = UNREAD, self._explain
         for descent in self.main_loop.algorithm._find(GradientDescent).values():
             descent._after_failure[:] = [one for one in descent._after_failure if one != explain]
 

@@ -1,0 +1,120 @@
+"""What the doctor costs, in training steps: python -m benchmarks.doctor.cost"""
+
+import statistics
+import sys
+import time
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.doctor.data import as_tokens, characters, loader
+from benchmarks.doctor.models import Net, causal, descent, mlp
+from examples import fashion_data
+from stoker import examine, make_loop, seed_everything
+from stoker.evaluation import LanguageModeling
+from stoker.extensions import Doctor
+
+IMAGES, TEST_IMAGES = fashion_data.load("train"), fashion_data.load("test")
+
+
+def on_fashion(model, **options):
+    valid = loader(*TEST_IMAGES, size=256, shuffle=False)
+    return descent(model, lr=1e-3, **options), loader(*IMAGES, size=64), valid
+
+
+def perceptron(**options):
+    return on_fashion(mlp(784, 256, 128, 10).insert(0, nn.Flatten()), **options)
+
+
+def convolutions():
+    def block(*channels):
+        return nn.Conv2d(*channels, 3), nn.BatchNorm2d(channels[1]), nn.ReLU(), nn.MaxPool2d(2)
+
+    return on_fashion(
+        nn.Sequential(*block(1, 32), *block(32, 64), nn.Flatten(), nn.Linear(1600, 10))
+    )
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    model = Net(
+        lambda m, input_ids: m.head(m.blocks(m.embed(input_ids), mask=causal(64))),
+        embed=nn.Embedding(4096, 128),
+        blocks=nn.TransformerEncoder(layer, 2),
+        head=nn.Linear(128, 4096),
+    )
+    return (
+        descent(model, LanguageModeling()),
+        loader(characters(64), size=8, collate_fn=as_tokens),
+        None,
+    )
+
+
+def seconds(work):
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def examination_in_steps(build):
+    algorithm, train, valid = build()
+    batch, ratios = next(iter(train)), []
+    for _ in range(5):
+        step = statistics.median(seconds(lambda: algorithm.process_batch(batch)) for _ in range(5))
+        subject = build()
+        ratios.append(seconds(lambda: examine(*subject, steps=10_000)) / step)  # noqa: B023
+    return statistics.median(ratios)
+
+
+def peak_bytes(work):
+    """The most memory that tensors made by `work` hold at one time."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [one for one in profiler.profiler.kineto_results.events() if one.name() == "[memory]"]
+    changes = torch.tensor([one.nbytes() for one in sorted(events, key=lambda one: one.start_ns())])
+    return int(changes.cumsum(0).max())
+
+
+def examination_memory(build):
+    def train():
+        algorithm, data, _ = build()
+        for _ in range(2):  # the second step has the optimizer's state
+            algorithm.process_batch(
+                data.collate_fn([data.dataset[i] for i in range(data.batch_size)])
+            )
+
+    return peak_bytes(lambda: examine(*build())) / peak_bytes(train)
+
+
+def watching_share():
+    """The doctor's seconds over an epoch's others: after the first step, and in all."""
+    algorithm, train, valid = perceptron()
+    loop = make_loop(algorithm, train, valid, extensions=[Doctor()], progress=False)
+    loop.run(steps=1)
+    examining = loop.profile["extensions"]["Doctor"]
+    whole = seconds(lambda: loop.run(epochs=1))
+    watching = loop.profile["extensions"]["Doctor"] - examining
+    return watching / (whole - watching), (watching + examining) / (whole - watching)
+
+
+def main():
+    seed_everything(0)
+    builds = {
+        "MLP, Adam": perceptron,
+        "MLP, plain SGD": lambda: perceptron(optimizer=torch.optim.SGD),
+        "CNN": convolutions,
+        "transformer": transformer,
+    }
+    within = True
+    for name, build in builds.items():
+        steps, memory = examination_in_steps(build), examination_memory(build)
+        print(f"{name:15} examination: {steps:4.1f} steps' time, {memory:.2f} × a step's memory")
+        within &= steps < 20 and memory <= 1.2
+    watching, both = map(statistics.median, zip(*(watching_share() for _ in range(3)), strict=True))
+    print(f"MLP, one epoch: watching {watching:.2%}, with the examination {both:.2%}")
+    return int(not within or watching >= 0.02)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
