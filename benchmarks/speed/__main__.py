@@ -24,6 +24,7 @@ from benchmarks.speed.workloads import WORKLOADS
 from stoker import seed_everything
 
 WARM_UP_SHARE = 0.02
+PEER_REPEATS = 2
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
@@ -33,7 +34,7 @@ def parse_arguments():
     recording = [name for name, contender in CONTENDERS.items() if contender.records]
     add("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     add("--contenders", nargs="+", choices=CONTENDERS, default=recording)
-    add("--repeats", type=int, help="rounds of each workload; by default 3, and 2 for conv")
+    add("--repeats", type=int, help="rounds; by default 3; 2 for conv and peers")
     add("--device", type=torch.device, default="cpu")
     add("--data", type=Path, help="the folder with Fashion-MNIST's .gz files; by default Debian's")
     add("--threads", type=int, default=1)
@@ -87,6 +88,8 @@ def measure(workload, names, options):
     times, weights = {name: [] for name in names}, {}
     for repeat in range(options.repeats or workload.repeats):
         for name in names[:: -1 if repeat % 2 else 1]:  # so that a drift in speed favours nobody
+            if CONTENDERS[name].package and repeat >= (options.repeats or PEER_REPEATS):
+                continue
             seconds, steps, weights[name] = run_once(workload, name, options.share, options)
             times[name].append(seconds)
             print(f"{workload.title}, {name}: {seconds:.2f} s", file=sys.stderr)
@@ -97,7 +100,7 @@ def measure(workload, names, options):
 
 
 def ratios(times, name):
-    return [own / hand for own, hand in zip(times[name], times["hand"], strict=True)]
+    return [own / hand for own, hand in zip(times[name], times["hand"], strict=False)]
 
 
 def cell(times, steps, name):

@@ -141,6 +141,12 @@ def test_a_model_that_depends_on_its_layout_keeps_it(function, reason, capsys):
     assert algorithm.model[0].weight.is_contiguous()
 
 
+def test_a_view_that_the_trials_did_not_reach_is_explained():
+    late = Apply(lambda _, x: x if len(x) == 8 else x.view(len(x), -1).view(x.shape))
+    with pytest.raises(RuntimeError, match="tune=True put the convolutions"):
+        quietly(descent(convolutions(late), tune=True), images(8, 5), epochs=1)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_dropout_batch_norm_and_micro_batches_do_not_stand_in_the_way(precision):
     model = convolutions(nn.BatchNorm2d(4), nn.Dropout(0.5))

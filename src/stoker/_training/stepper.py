@@ -47,7 +47,12 @@ class Stepper:
         for descent in self._descents:
             descent._step, descent._standing_in = number, standing_in
             skipped -= descent.skipped_steps
-        result = self._algorithm.process_batch(batch)
+        try:
+            result = self._algorithm.process_batch(batch)
+        except RuntimeError as error:
+            for tuner in self._tuners:
+                tuner.explain(error)
+            raise
         loss, diagnostic, _ = checked_result(result, self._source)
         for descent in self._descents:
             skipped += descent.skipped_steps

@@ -75,7 +75,8 @@ class Classification(Evaluator):
         if weights is not None or self.label_smoothing:
             nll = functional.cross_entropy(logits.detach(), targets, ignore_index=ignored)
         nll = nll.detach().clone()  # a caller may add to the loss in place
-        if soft or logits.ndim > 2 or logits.numel() > _MOST_LOGITS_KEPT:
+        small = not soft and logits.ndim == 2 and logits.numel() <= _MOST_LOGITS_KEPT
+        if not small or torch.compiler.is_compiling():
             classes = targets.argmax(1) if soft else targets
             report = _report(ignored, nll, logits.argmax(1).flatten(), classes.flatten())
             return loss, from_report(report), output

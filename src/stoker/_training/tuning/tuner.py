@@ -76,6 +76,14 @@ class Tuner:
         for name, option in self._options.items():
             option.switch(on and name in (self.chosen or ()))
 
+    def explain(self, error: RuntimeError) -> None:
+        """The trials saw only the branches of the model that one batch took."""
+        if "channels_last" in (self.chosen or ()) and "view size" in str(error):
+            error.add_note(
+                "tune=True put the convolutions in channels_last, on which .view fails. Write "
+                ".reshape there, or pass tune=False."
+            )
+
     def state_dict(self) -> dict[str, Any]:
         return {"chosen": self.chosen, "device": self._runner.device.type}
 
