@@ -56,7 +56,7 @@ class Case:
                 run.algorithm, run.train, run.valid, extensions=extensions, progress=False
             )
             # Some faults end the run; a healthy one must come to its end.
-            with contextlib.suppress(*(StokerError, RuntimeError, ValueError) if self.code else ()):
+            with contextlib.suppress(*(StokerError, RuntimeError, IndexError) if self.code else ()):
                 loop.run(steps=run.steps)
         return loop.log.findings
 
