@@ -23,7 +23,7 @@ from benchmarks.loader_kinds import LOADERS
 from benchmarks.trials import make_loop, make_parts, new_pipe, outcome, running
 from stoker._history import database
 from stoker._training.checkpoints.keeper import Keeper
-from stoker.extensions import Checkpoint, TrainingExtension
+from stoker.extensions import Checkpoint, Doctor, TrainingExtension
 
 MOMENTS = ("starting", "training", "saving")
 STEPS_PER_KILL = 4
@@ -51,7 +51,8 @@ def train(kind, folder, epochs, wal, pipe):
 
     Keeper.save = announced_save
     saving = Checkpoint(keep=1, best="valid/loss", every_n_batches=3, after_epoch=True)
-    loop = make_loop(make_parts(kind), folder, [Announce(pipe), saving])
+    doctor = Doctor(ignore=["data-starved"])  # like `time/*`, that finding comes from the clock
+    loop = make_loop(make_parts(kind), folder, [Announce(pipe), saving, doctor])
     pipe.send("starting")
     loop.run(epochs)
     pipe.send("done")

@@ -12,13 +12,12 @@ from torch import nn
 import stoker
 from benchmarks.loader_kinds import LOADERS
 from stoker.evaluation import Classification
-from stoker.extensions import EMA, Doctor, TrackTheBest, Validation
+from stoker.extensions import EMA, TrackTheBest, Validation
 
 # Importing these takes seconds, so processes are forked from a server that has done it once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["stoker._presets.fitting", "torch._dynamo", "torchdata.stateful_dataloader", "pytest"]
-)
+_SLOW = ["stoker._presets.fitting", "torch._dynamo", "torchdata.stateful_dataloader"]
+_CONTEXT.set_forkserver_preload([*_SLOW, "hypothesis.strategies", "pytest"])
 
 
 def network():
@@ -39,11 +38,11 @@ def make_parts(kind):
         "algorithm": stoker.GradientDescent(pipeline, optimizer, scheduler=scheduler, device="cpu"),
         "train": LOADERS[kind](),
         "valid": LOADERS["augmented"](batch_size=11),
+        "doctor": False,  # the crash trial adds one
         "extensions": [
             ema,
             Validation(LOADERS["tensors"](batch_size=22), "ema", model=ema.module),
             TrackTheBest("valid/loss"),
-            Doctor(ignore=["data-starved"]),  # like `time/*`, that finding comes from the clock
         ],
     }
 

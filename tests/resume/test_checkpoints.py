@@ -10,7 +10,6 @@ import pytest
 import torch
 from interruptions import Send, run_until_stopped, stopped_at, undisturbed
 from safetensors.torch import load_file
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch import nn
 from toys import points, same_weights, weights
 
@@ -125,6 +124,9 @@ def boarded(folder, log_dir, kill_at=None):
 
 def raw_events(folder):
     """As written: TensorBoard's own reader would hide what doubles back."""
+    # Imported here, as each trial process imports this file.
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
     return [
         (value.tag, event.step, value)
         for file in sorted(folder.glob("events.*"))

@@ -20,6 +20,12 @@ pytestmark = pytest.mark.filterwarnings(
 EPOCHS = 5
 KINDS = [kind for kind in LOADERS if kind != "spawned"]  # that one is in test_signals.py
 WITHOUT_WORKERS = [kind for kind in KINDS if not any(w in kind for w in ("work", "pers", "subc"))]
+WITH_WORKERS = [
+    "workers, buckets",
+    "persistent",
+    "stream, persistent",
+    "torchdata, stream, persistent",
+]
 # With 4 batches an epoch: a first and a middle one of one epoch, a later middle one, a last one.
 STOPS = [{"after_n_batches": step} for step in (1, 3, 6, 12)] + [{"after_n_epochs": 4}]
 
@@ -32,7 +38,7 @@ def test_a_new_script_goes_on_exactly(kind, tmp_path):
     assert outcome(tmp_path) == undisturbed(kind, EPOCHS)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", WITHOUT_WORKERS + WITH_WORKERS)
 def test_run_and_fit_called_again_on_the_same_objects_go_on_exactly(kind, tmp_path):
     parts = make_parts(kind)
     loop = make_loop(parts, tmp_path, [Send(after_n_batches=step) for step in (2, 7)])

@@ -7,9 +7,10 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from torch.utils.data._utils import signal_handling
+import torch.utils.data
 
 STOPPING = (signal.SIGINT, signal.SIGTERM)
+worker_signals: Any = torch.utils.data._utils.signal_handling
 
 
 class Interrupted(BaseException):
@@ -41,13 +42,13 @@ class Signals:
                 self._previous[number] = signal.signal(number, self._note)
             self._entered = mmap.mmap(-1, 1)
             self._entered[0] = True
-            self._torchs_own = signal_handling._set_worker_signal_handlers
-            signal_handling._set_worker_signal_handlers = self._shield_worker
+            self._torchs_own = worker_signals._set_worker_signal_handlers
+            worker_signals._set_worker_signal_handlers = self._shield_worker
 
     def __exit__(self, *_: object) -> None:
         if self._previous:
             self._entered[0], self._entered = False, None
-            signal_handling._set_worker_signal_handlers = self._torchs_own
+            worker_signals._set_worker_signal_handlers = self._torchs_own
         self._put_back()
 
     def _put_back(self) -> None:

@@ -123,7 +123,7 @@ def keeping_new(parts: Mapping[str, Any], changed: set[tuple[str, str]]) -> Iter
     sections = {section for section, _ in changed}
     plateaus = {name: part for name, part in parts.items() if isinstance(part, ReduceLROnPlateau)}
     schedulers = {n: part for n, part in parts.items() if n not in optimizers and n not in plateaus}
-    touched = [optimizers[name] for name in sections & set(optimizers)]
+    touched: list[Any] = [optimizers[name] for name in sections & set(optimizers)]
     touched += [getattr(schedulers[name], "optimizer", None) for name in sections & set(schedulers)]
     rerun = [one for one in schedulers.values() if getattr(one, "optimizer", 0) in touched]
     one_is_gone = bool(sections - {"config", "model", "data", *parts})

@@ -43,7 +43,7 @@ class IndexedSource(Source):
             [one for one in self._samplers if not (draws_only_at_start(one) or has_state(one))],
             beside=loader.dataset,
         )
-        self._makers = [part for part in (loader.dataset, loader.collate_fn) if has_state(part)]
+        self._makers: list[Any] = list(filter(has_state, (loader.dataset, loader.collate_fn)))
         self._order_generators = private_generators(
             loader.generator, *self._samplers, beside=loader.dataset
         )

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
-from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils import worker as worker_module
 
 from stoker._basics import randomness
 from stoker._training.data.fetching import plain_fetcher
-from stoker._training.signals import STOPPING
+from stoker._training.signals import STOPPING, worker_signals
 
 _GRACE_SECONDS = 1.0
 
@@ -81,7 +80,7 @@ def shut_down(data: Any, iterator: Any) -> bool:
 
     if getattr(iterator, "_worker_pids_set", False):  # or torch would raise when one is killed
         iterator._worker_pids_set = False
-        signal_handling._remove_worker_pids(id(iterator))
+        worker_signals._remove_worker_pids(id(iterator))
     impatience = threading.Timer(_GRACE_SECONDS, kill)  # nobody wants the batches in the making
     impatience.start()
     try:
