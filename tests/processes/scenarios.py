@@ -207,7 +207,8 @@ def _synchronised_forward(self, inputs):
 def synchronised_batch_norm(place):
     def run(size, **options):
         torch.manual_seed(0)
-        job = Job(network(nn.BatchNorm1d(8)), DataLoader(examples(size), 13), options=options)
+        model = network(nn.BatchNorm1d(8, track_running_stats=False))
+        job = Job(model, DataLoader(examples(size), 13), options=options)
         return trained(job) | {"class": type(job.model[1])}
 
     with (
@@ -223,6 +224,28 @@ def synchronised_batch_norm(place):
             "micro-batches": run(26, micro_batch_size=2),
             "equalised": run(26, micro_batch_size=6),
         }
+
+
+def own_steps_with_ddp(place):
+    class OwnSteps(Algorithm):
+        def __init__(self):
+            self.model, self.optimizer = job.model, job.optimizer
+
+        def evaluate_batch(self, batch):
+            return functional.cross_entropy(self.model(batch[0]), batch[1]), {}, None
+
+        def process_batch(self, batch):
+            result = self.evaluate_batch(batch)
+            self.optimizer.zero_grad()
+            result[0].backward()
+            self.optimizer.step()
+            return result
+
+    job = wrapped_by_the_user()
+    data, valid = DataLoader(examples(24), 6), DataLoader(examples(1))
+    with noting_warnings() as warned:
+        log = fit(OwnSteps(), data, valid, epochs=EPOCHS, progress=False)
+    return outcome(job.model, log) | {"warned": warned}
 
 
 def collectives(place):

@@ -21,7 +21,7 @@ on_several = pytest.mark.parametrize("count", [2, 3])
 EVERYWHERE = [
     *JOBS,
     *("gan", "mixed_precision", "not_finite", "synchronised_batch_norm", "scores"),
-    *("scores_through_ddp", "differing_keys", "voice", "relay"),
+    *("scores_through_ddp", "differing_keys", "own_steps_with_ddp", "voice", "relay"),
 ]
 ON_SEVERAL = [*EVERYWHERE, "unseeded", "batch_norm", "collectives", "stops", "uneven_streams"]
 SCENARIOS = {
@@ -149,6 +149,13 @@ def test_synchronised_batch_norm_sees_the_whole_batch_and_never_hangs(seen, coun
     for case in processes[0]:
         assert_one_model([one[case] for one in processes])
         assert processes[0][case]["class"] is torch.nn.BatchNorm1d
+
+
+@on_several
+def test_an_algorithm_with_its_own_ddp_trains_and_is_warned(seen, count):
+    processes = seen("own_steps_with_ddp", count)
+    assert_same_run(processes, seen("own_steps_with_ddp", 1)[0])
+    assert "divides evenly" in processes[0]["warned"][0]
 
 
 @on_several

@@ -1,5 +1,6 @@
 """The whole batch's gradient from its parts: micro-batches, and other processes' slices."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,10 @@ def _backward_on_all(descent: "GradientDescent", batch: Any, parts: int) -> Resu
     common_unit = _unit_in_lockstep(own) if norms else None
     together, unit = common_unit is not None, common_unit or sum(own)
     reduction.begin(sum(own), unit)
-    with replicas.unwrapped(special), batch_norms.synchronised(norms, together=together):
+    with contextlib.ExitStack() as stack:
+        if special:
+            stack.enter_context(replicas.unwrapped(special))
+            stack.enter_context(batch_norms.synchronised(norms, together=together))
         results = _accumulate(descent, pieces, own, unit, reduction.backward)
     result = gather(results, weights, descent.device)
     reduction.finish(_fault(descent, result[0], counts=any(own)))
@@ -92,7 +96,8 @@ def _fault(descent: "GradientDescent", loss: Tensor, counts: bool) -> Tensor | N
     if descent.on_nonfinite == "ignore":
         return None
     buffers = () if descent._standing_in else finite.norms([*descent._buffers.changed().values()])
-    return finite.total([loss if counts else loss.new_zeros(()), *buffers])
+    own = loss if counts else loss.new_zeros(())
+    return finite.total([own, *buffers]) if buffers else own
 
 
 def _materialise(descent: "GradientDescent", piece: Any, trainable: list[Tensor]) -> None:

@@ -91,11 +91,7 @@ class Reduction:
             self._ddp()
         dense, note = self._dense, self._note
         used = [one.grad is not None for one in dense]
-        message = torch.tensor([self._units, 0, *used], dtype=note.dtype).to(
-            note.device, non_blocking=True
-        )
-        if fault is not None:
-            message[1] = 0 * fault
+        message = self._message(used, fault)
         # DDP waits for every parameter, so those that the last pass did not reach get a zero.
         reached = {key for key, _ in self._arrived}
         late = [one for one in dense if id(one) not in reached]
@@ -104,13 +100,24 @@ class Reduction:
         self.under_way = False
         assert note.grad is not None
         if not all(used):
-            total, _, *users = note.grad.tolist()
+            total, *users = note.grad.tolist()
             for one, anyone in zip(dense, users, strict=True):
                 if total and not anyone:
                     one.grad = None  # as with one process: momentum and weight decay leave it be
         self._add_up_sparse()
-        divisor = note.grad[0] + note.grad[1]
+        divisor = note.grad[0]  # the whole weight, or NaN
         self._divide(divisor.where(divisor != 0, 1) if fault is None else divisor)
+
+    def _message(self, used: list[bool], fault: Tensor | None) -> Tensor:
+        note, units = self._note, self._units
+        if fault is not None and fault.is_cpu:  # no wait, and cheaper than tensor arithmetic
+            units, fault = units + 0 * fault.item(), None
+        message = torch.tensor([units, *used], dtype=note.dtype, device="cpu")
+        if not note.is_cpu:
+            message = message.to(note.device, non_blocking=True)
+        if fault is not None:
+            message[0] += 0 * fault.to(note.device)
+        return message
 
     def _build(self) -> DistributedDataParallel:
         parameters = self._parameters
@@ -121,7 +128,7 @@ class Reduction:
         self._sparse = {one for one, is_sparse in zip(parameters, sparse, strict=True) if is_sparse}
         self._dense = [one for one in parameters if one not in self._sparse]
         dtype = torch.promote_types(parameters[0].real.dtype, torch.float32)
-        size = 2 + len(self._dense)
+        size = 1 + len(self._dense)
         self._note = nn.Parameter(torch.zeros(size, dtype=dtype, device=parameters[0].device))
         held = [self._note, *self._dense]
         gradients = [one.grad for one in held]
