@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import socket
 import subprocess
 import sys
 import warnings
@@ -71,16 +72,30 @@ class Case:
         return self.where is None or f"{finding.where}.".startswith(f"{self.where}.")
 
     def _findings_under_torchrun(self, seed):
-        launch = ["torch.distributed.run", "--standalone", f"--nproc-per-node={self.processes}"]
-        program = ["-m", "benchmarks.doctor", "--json", f"--seed={seed}", self.name]
-        output = subprocess.run(
-            [sys.executable, "-m", *launch, *program],
-            cwd=Path(__file__).parents[2],
-            capture_output=True,
-            text=True,
-            check=True,
-        )
-        return [Finding(**one) for one in json.loads(output.stdout.splitlines()[-1])]
+        output = torchrun(self.processes, "-m", __package__, "--json", f"--seed={seed}", self.name)
+        return [Finding(**one) for one in json.loads(output.splitlines()[-1])]
+
+
+def torchrun(processes, *program):
+    """Run a program on several processes, over loopback, and return what it prints."""
+    root = Path(__file__).parents[2]
+    launch = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *launch,
+            f"--nproc-per-node={processes}",
+            *program,
+        ],
+        cwd=root,
+        env=os.environ | {"PYTHONPATH": str(root), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 CASES: dict[str, Case] = {}

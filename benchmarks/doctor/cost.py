@@ -58,7 +58,7 @@ def seconds(work):
 
 
 def examination_in_steps(build):
-    algorithm, train, valid = build()
+    algorithm, train, _ = build()
     batch, ratios = next(iter(train)), []
     for _ in range(5):
         step = statistics.median(seconds(lambda: algorithm.process_batch(batch)) for _ in range(5))

@@ -22,7 +22,16 @@ from benchmarks.doctor.data import (
     text,
 )
 from benchmarks.doctor.faults import batches_of, on_digits, on_fashion
-from benchmarks.doctor.models import Net, cnn, descent, mlp, next_character, scored_by, two_parts
+from benchmarks.doctor.models import (
+    Net,
+    cnn,
+    descent,
+    mlp,
+    next_character,
+    pretrained,
+    scored_by,
+    two_parts,
+)
 from stoker import Algorithm
 from stoker.evaluation import Classification, LanguageModeling, Reconstruction, Regression
 from stoker.extensions import EMA, StepScheduler
@@ -409,8 +418,6 @@ def gaussian_likelihood_goes_negative():
 
 @healthy
 def distillation_from_a_closure():
-    from benchmarks.doctor.models import pretrained
-
     teacher = pretrained(mlp(), *digits()).eval()
 
     def evaluate(model, batch):
@@ -521,7 +528,7 @@ def step_decay_with_an_average_of_weights():
 
 @healthy
 def heavy_tailed_targets():
-    x, y = table("breast_cancer")
+    x, _ = table("breast_cancer")
     area = x[:, 13]
     return Run(
         descent(mlp(10, 16, 1), Regression()),

@@ -1,5 +1,7 @@
 """The models and algorithms that the cases are built from."""
 
+import itertools
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -25,7 +27,7 @@ class Net(nn.Module):
 def mlp(*widths, activation=nn.ReLU):
     widths = widths or (64, 48, 10)
     layers = [nn.Linear(widths[0], widths[1])]
-    for fan_in, fan_out in zip(widths[1:], widths[2:], strict=False):
+    for fan_in, fan_out in itertools.pairwise(widths[1:]):
         layers += [activation(), nn.Linear(fan_in, fan_out)]
     return nn.Sequential(*layers)
 

@@ -1,5 +1,6 @@
 """Reading the loss curves as their rows arrive. It all depends on the rows alone, not on when."""
 
+import copy
 import itertools
 import math
 import statistics
@@ -45,7 +46,7 @@ class LossCurve:
 
     def conclude(self) -> list[Finding]:
         """What is still open when the run ends. The curve stays as it is, as the run may go on."""
-        twin = replace(self, **{k: list(v) for k, v in vars(self).items() if isinstance(v, list)})
+        twin = copy.deepcopy(self)
         found = twin.close_block() if twin.block else []
         levels = [level for _, level in twin.risen]
         if len(levels) > 1 and levels[-1] > max(levels[0], twin.best + 10 * abs(twin.start or 0)):
@@ -60,7 +61,7 @@ class LossCurve:
         half = len(means) // 2
         early, late = statistics.fmean(means[:half]), statistics.fmean(means[-half:])
         noise = _noise(means) * math.sqrt(2 / half)
-        return early - late <= max(1.5 * noise, 0.0005 * abs(late))
+        return early - late <= max(2.5 * noise, 0.0005 * abs(late))
 
     def _add_mean(self, mean: float) -> None:
         self.unmerged.append(mean)
@@ -91,7 +92,8 @@ class LossCurve:
             "diverging",
             None,
             f"The loss has climbed and stays up: it began at {self.start:.3g}, was at best about "
-            f"{min(self.best, self.start or math.inf):.3g}, and is now about {self.risen[-1][1]:.3g}.",
+            f"{min(self.best, self.start or math.inf):.3g}, and is now about "
+            f"{self.risen[-1][1]:.3g}.",
             "Lower the learning rate, add a warm-up or `clip_norm`, and check the loss's sign and "
             "what changed at this step.",
         )

@@ -14,7 +14,7 @@ from stoker.doctor._anatomy import described, is_within, listed, owner
 from stoker.doctor._patient import Patient, finding
 from stoker.doctor._peeking import tensors_of
 from stoker.doctor._readings import Comparison
-from stoker.doctor._trace import Call, Guard, Tracer, UncheckableError, copied
+from stoker.doctor._trace import Call, Guard, Trace, Tracer, UncheckableError, copied
 
 # From two outputs, for the original and the changed input: whether the change got through.
 Leaks = Callable[[Tensor, Tensor], bool]
@@ -23,20 +23,9 @@ Leaks = Callable[[Tensor, Tensor], bool]
 def eval_mode(patient: Patient) -> Iterator[Finding]:
     trace, anatomy = patient._trace, patient._anatomy
     for call in trace.calls:
-        modes = {name: mode for name, mode in trace.modes.items() if is_within(name, call.name)}
         learns = any(is_within(name, call.name) for name, g in trace.gradients.items() if g)
-        if learns and not any(modes.values()):
-            off = [place for place, on in trace.dropouts if place in modes and not on]
-            off += [name for name in modes if _learns_statistics(anatomy.by_name[name])]
-            effect = f"{listed([name or 'forward' for name in dict.fromkeys(off)])} will act as at "
-            yield finding(
-                "eval-mode",
-                call.name,
-                f"{f'`{call.name}`' if call.name else 'The whole model'} trains in eval mode"
-                + (f": {effect}test time." if off else ". None of its layers minds that."),
-                "Call `model.train()` before training. `from_pretrained` gives a model in eval mode.",
-                "warning" if off else "note",
-            )
+        if learns and (found := left_in_eval(patient, trace, call.name)):
+            yield found
         elif any(on and is_within(place, call.name) for place, on in trace.dropouts):
             with _calling(patient, call) as snapshot:
                 tracer = Tracer(snapshot, anatomy, backward=False)
@@ -46,14 +35,37 @@ def eval_mode(patient: Patient) -> Iterator[Finding]:
                 yield finding(
                     "eval-mode",
                     place,
-                    f"Dropout in {described(place)} stays on in eval mode, so validation scores and "
-                    "predictions are noisy and worse than they should be.",
+                    f"Dropout in {described(place)} stays on in eval mode, so validation scores "
+                    "and predictions are noisy and worse than they should be.",
                     "Pass `training=self.training` to `F.dropout`, or make an `nn.Dropout` in "
                     "`__init__`. Attention needs `dropout_p=p if self.training else 0`.",
                 )
 
 
-def _learns_statistics(module: nn.Module) -> bool:
+def left_in_eval(patient: Patient, trace: Trace, root: str) -> Finding | None:
+    modes = {name: mode for name, mode in trace.modes.items() if is_within(name, root)}
+    if not modes or any(modes.values()):
+        return None
+    off = [place for place, on in trace.dropouts if place in modes and not on]
+    off += [name for name in modes if _minds_its_mode(patient._anatomy.by_name[name])]
+    effect = ". None of its layers minds that."
+    if off:
+        effect = (
+            f": {listed([n or 'forward' for n in dict.fromkeys(off)])} will act as at test time."
+        )
+    return finding(
+        "eval-mode",
+        root,
+        f"{f'`{root}`' if root else 'The whole model'} trains in eval mode{effect}",
+        "Call `model.train()` before training, and after any `model.eval()` of your own. "
+        "`from_pretrained` gives a model in eval mode.",
+        "warning" if off else "note",
+    )
+
+
+def _minds_its_mode(module: nn.Module) -> bool:
+    if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+        return module.dropout > 0
     return isinstance(module, _BatchNorm) and any(p.requires_grad for p in module.parameters())
 
 
@@ -99,8 +111,9 @@ def batch_mixing(patient: Patient) -> Finding | None:
         return finding(
             "batch-mixing",
             place,
-            f"Examples affect each other, starting in {described(place)}: after {int(changed.sum())} "
-            f"of {count} examples were changed, the outputs of the others changed too, in eval mode.",
+            f"Examples affect each other, starting in {described(place)}: after "
+            f"{int(changed.sum())} of {count} examples were changed, the outputs of the others "
+            "changed too, in eval mode.",
             fix,
             "note" if meant else "error",
         )
@@ -186,10 +199,10 @@ def future_leak(patient: Patient) -> Finding | None:
                 "future-leak",
                 culprit[0],
                 f"The model predicts each next position, but can see it: changing its input from "
-                f"position {cut} on changed earlier predictions, starting in {described(culprit[0])}. "
-                "The loss will look superb, and generation will fail.",
-                "Give attention a causal mask (`is_causal=True`, or `torch.triu(..., diagonal=1)`), "
-                "pad convolutions on the left only, and use no bidirectional layer.",
+                f"position {cut} on changed earlier predictions, starting in "
+                f"{described(culprit[0])}. The loss will look superb, and generation will fail.",
+                "Give attention a causal mask and take its softmax over the keys, pad convolutions "
+                "on the left only, and use no bidirectional layer.",
                 "error",
             )
         return None
@@ -214,16 +227,13 @@ def _shift_of(comparison: Comparison, inputs: Tensor, axis: int) -> Tensor | Non
 
 
 def _moves_past(first: Tensor, second: Tensor, shape: Any, axis: int, watched: Tensor) -> bool:
-    moved = _moved(first, second)
-    if first.shape[:2] != shape:
-        if first.shape[:1] == (shape.numel(),):
-            moved = moved.reshape(*shape, -1)
-        elif first.ndim == 3 and (len(first), first.shape[2]) == tuple(shape):  # channels first
-            moved = moved.transpose(1, 2)
-        else:
-            return False
-    past = moved.narrow(axis, 0, watched.shape[axis])
-    return bool((past.reshape(*watched.shape, -1).any(2) & watched).any())
+    moved, views = _moved(first, second), []
+    if first.shape[:2] == shape or first.shape[:1] == (shape.numel(),):
+        views.append(moved.reshape(*shape, -1))
+    if first.ndim == 3 and (len(first), first.shape[2]) == tuple(shape):  # channels first
+        views.append(moved.transpose(1, 2))
+    pasts = [view.narrow(axis, 0, watched.shape[axis]).any(2) for view in views]
+    return bool(views) and all((past & watched).any() for past in pasts)
 
 
 def _moved(first: Tensor, second: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ def initial_loss(patient: Patient) -> Finding | None:
                 "initial-loss",
                 patient._trace.layers[-1].name if patient._trace.layers else None,
                 f"The cross-entropy starts at {one.loss:.3g}, where even odds on {one.classes} "
-                f"classes give {one.guess:.3g}. The model is confidently wrong before it has learnt.",
+                f"classes give {one.guess:.3g}. The model starts out confidently wrong.",
                 "Start the last layer with smaller weights (also an embedding that is tied to it), "
                 "and look for a factor on the logits.",
             )
@@ -94,7 +94,7 @@ def initial_loss(patient: Patient) -> Finding | None:
                 f"The squared error starts at {one.loss:.3g}, where guessing the targets' mean "
                 f"({target.mean():.3g}) gives {one.guess:.3g}. The outputs and the targets are on "
                 "different scales.",
-                "Standardise the targets, or start the last layer small, with its bias at their mean.",
+                "Standardise the targets, or give the last layer small weights and that bias.",
             )
     return None
 

@@ -86,6 +86,10 @@ class Patient:
     def _rehearse(self, batch: Any, *, backward: bool) -> Trace:
         return rehearse(self.algorithm, self._anatomy, self._snapshot, batch, backward=backward)
 
+    @functools.cached_property
+    def _forward_trace(self) -> Trace:
+        return self._rehearse(self.batch, backward=False)
+
     @property
     def _attempt(self) -> Trace:
         """The trace of a step, as far as that step came."""

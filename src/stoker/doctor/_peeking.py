@@ -122,5 +122,8 @@ def _plain_order(data: Any) -> type | None:
     return order if order in (SequentialSampler, RandomSampler) else None
 
 
-def _spread(length: int, count: int) -> range:
-    return range(0, length, max(1, math.ceil(length / count)))
+def _spread(length: int, count: int) -> list[int]:
+    """Not quite evenly, or batches that take turns could all be of one kind."""
+    stride = max(1, math.ceil(length / count))
+    starts = enumerate(range(0, length, stride))
+    return [min(start + index // 2 % stride, length - 1) for index, start in starts]

@@ -118,7 +118,7 @@ class _Rehearsing(GradientDescent):
         runner, tracer = eager_runner(self), self._tracer
         pieces, weights = parts_of(self, batch)
         scale = _FP16_SCALE if runner.precision == "fp16" else 1.0
-        results = []
+        results: list[Result] = []
         for piece in pieces if self._needs_all_parts else pieces[:1]:
             loss, diagnostics, output = runner.forward(piece)
             if not results:

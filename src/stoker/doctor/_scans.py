@@ -41,7 +41,7 @@ def validation_leak(patient: Patient) -> Finding | None:
 
 
 def _origins(loader: Any) -> list[Any]:
-    """For a loader over a `Subset`, each example's dataset and index, which no augmentation hides."""
+    """Over a `Subset`: each example's dataset and index, which no augmentation hides."""
     dataset = getattr(loader, "dataset", None)
     if not isinstance(dataset, Subset):
         return []

@@ -131,7 +131,7 @@ def dead_units(patient: Patient, trace: Trace | None = None) -> Finding | None:
                 units.layer,
                 f"{round(_dead(units) * len(units.live))} of the {len(units.live)} units of "
                 f"`{units.layer}` {'saturate' if saturates else 'never fire in'} their "
-                f"{units.activation}, over {units.samples} inputs. No gradient passes through them.",
+                f"{units.activation}, over {units.samples} inputs. They pass no gradient.",
                 "Lower the learning rate or add a warm-up, check the layer's bias and the scale of "
                 "its weights and inputs, or put a normalisation layer before the activation.",
             )

@@ -14,6 +14,7 @@ from stoker._training.gradient_descent import GradientDescent
 from stoker._training.optimizers import parameters_of
 from stoker.doctor._losses import supervised
 from stoker.doctor._patient import Patient, finding
+from stoker.doctor._readings import Comparison
 from stoker.doctor._rehearsal import eager_runner, fresh, parts_of
 from stoker.doctor._schedules import rates_at
 from stoker.doctor._trace import Guard, Tracer, UncheckableError
@@ -62,7 +63,8 @@ def cannot_fit(patient: Patient) -> Finding | None:
                 tracer = Tracer(snapshot, patient._anatomy, backward=False)
                 with tracer.attached():
                     eager_runner(descent).forward(fresh(batch))
-                if _has_fitted(losses, supervised(tracer.trace, batch)):
+                judged = [c for c in supervised(tracer.trace, batch) if math.isfinite(c.mismatched)]
+                if _has_fitted(losses, judged):
                     return None
             tries.append((statistics.median(losses[-10:]), losses[0]))
     end, start = min(tries, key=lambda one: (math.isnan(one[0]), one[0]))
@@ -70,9 +72,10 @@ def cannot_fit(patient: Patient) -> Finding | None:
         "cannot-fit",
         None,
         f"The model cannot learn {trees.count_examples(batch)} examples by heart: in {_FIT_STEPS} "
-        f"steps of Adam, at the best of three rates, their loss went from {start:.3g} to {end:.3g}.",
+        f"steps of Adam, at the best of three rates, the loss went from {start:.3g} to {end:.3g}.",
         "Check that the inputs reach the output, that the last activation can give the targets' "
         "range, and that the targets belong to the inputs.",
+        "warning" if judged else "note",  # an unknown loss may have its floor there
     )
 
 
@@ -81,12 +84,11 @@ def _variety(patient: Patient, batch: Any) -> int:
     return sum(len(one.target[:_FIT_EXAMPLES].unique()) > 1 for one in comparisons)
 
 
-def _has_fitted(losses: list[float], comparisons: Sequence[Any]) -> bool:
+def _has_fitted(losses: list[float], judged: Sequence[Comparison]) -> bool:
     """A loss may have a floor, so it is enough to do far better than with the wrong targets."""
-    judged = [one for one in comparisons if math.isfinite(one.mismatched)]
     if judged:
         return any(one.loss < min(0.7 * one.mismatched, 0.8 * one.guess) for one in judged)
-    return statistics.median(losses[-5:]) < losses[0] - 0.1 * abs(losses[0])
+    return statistics.median(losses[-5:]) <= losses[0] - 0.1 * abs(losses[0])
 
 
 def learning_rate(patient: Patient) -> Finding | None:

@@ -11,9 +11,10 @@ from torch import Tensor
 from stoker._basics import processes, trees
 from stoker._history.findings import Finding
 from stoker._training.optimizers import parameters_of
-from stoker.doctor import _signal
+from stoker.doctor import _leaks, _signal
 from stoker.doctor._anatomy import Anatomy, listed
 from stoker.doctor._curves import LossCurve
+from stoker.doctor._losses import supervised
 from stoker.doctor._patient import Patient, finding
 from stoker.doctor._peeking import peek
 
@@ -21,7 +22,12 @@ _SAMPLE = 2048
 
 
 def dead_units(patient: Patient) -> Finding | None:
-    return _signal.dead_units(patient, patient._rehearse(patient.batch, backward=False))
+    return _signal.dead_units(patient, patient._forward_trace)
+
+
+def eval_mode(patient: Patient) -> Finding | None:
+    found = _leaks.left_in_eval(patient, patient._forward_trace, "")
+    return found if found and found.severity != "note" else None
 
 
 def not_learning(patient: Patient, curve: LossCurve, step: int) -> Finding | None:
@@ -41,7 +47,7 @@ def not_learning(patient: Patient, curve: LossCurve, step: int) -> Finding | Non
     if not mismatched:
         idle = flat and level > curve.start - 0.02 * abs(curve.start)
         return finding("not-learning", None, f"{course}.", fix, "note") if idle else None
-    data, guessing = "training", flat and loss > 0.97 * mismatched
+    data, guessing = "training", flat and loss > min(0.97 * mismatched, guess)
     if stalled and not guessing and loss > 0.9 * guess:  # it may only be learning by heart
         if patient._valid is not None:
             batches = peek(patient._valid, 8, rows=trees.count_examples(patient.batch))
@@ -60,13 +66,13 @@ def not_learning(patient: Patient, curve: LossCurve, step: int) -> Finding | Non
 
 def _totals(patient: Patient, batches: Sequence[Any]) -> list[float]:
     """The mean of the loss, the loss with swapped targets, and a guess's; zeros if unknown."""
-    traces = [patient._rehearse(batch, backward=False) for batch in batches]
-    rows = [
-        (one.loss, one.mismatched, one.guess)
-        for trace in traces
-        for one in trace.comparisons
-        if math.isfinite(one.mismatched)
-    ]
+    rows = []
+    for batch in batches:
+        trace = patient._rehearse(batch, backward=False)
+        given = supervised(trace, batch)
+        for one in given or trace.comparisons:
+            if math.isfinite(one.mismatched):
+                rows.append((one.loss, one.mismatched, one.guess if given else one.mismatched))
     return [statistics.fmean(column) for column in zip(*rows, strict=True)] or [0.0] * 3
 
 
@@ -117,7 +123,8 @@ def data_starved(steps: int, waiting: float, training: float) -> Finding | None:
         "data-starved",
         None,
         f"Each step waits {1000 * waiting / steps:.0f} ms for its batch, and then trains for "
-        f"{1000 * training / steps:.1f} ms: {waiting / (waiting + training):.0%} of the time is lost.",
+        f"{1000 * training / steps:.1f} ms. That wait is "
+        f"{waiting / (waiting + training):.0%} of the time.",
         "Raise the DataLoader's `num_workers`, or decode and transform the data once, beforehand.",
     )
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stoker._basics import processes, trees
 from stoker._history.errors import NonFiniteError
-from stoker._history.findings import Finding
+from stoker._history.findings import SEVERITIES, Finding
 from stoker._training.data.source import count_batches
 from stoker.doctor import _data, _vitals
 from stoker.doctor._anatomy import Anatomy
@@ -75,11 +75,13 @@ class Watch:
         self.due, self._timed = 0, None
         self._ends_short = _may_end_short(self.loop.data)
         # Scanning the data is safe only while no epoch is under way.
-        if self._plan.thorough and not (
-            self.loop.log._step or self.notes.examined or self._is_lazy()
+        scans = self._plan.thorough and not (self.loop.log._step or self.notes.examined)
+        if (
+            scans
+            and not self._is_lazy()
+            and processes.from_main(lambda: self._peeked() is not UNREAD)
         ):
-            if processes.from_main(lambda: self._peeked() is not UNREAD):
-                self._examine(UNREAD)
+            self._examine(UNREAD)
 
     def before_batch(self, batch: Any) -> None:
         done, notes = self.loop.log._step, self.notes
@@ -136,7 +138,8 @@ class Watch:
             own = [explain(error, self.loop.log.run_dir)]
         except Exception as failure:
             own = _gaps(Report([], {"the non-finite step": f"its replay failed with {failure!r}"}))
-        found = min(sum(processes.gather(own), []), key=lambda one: one.severity != "error")
+        everyone = [one for found in processes.gather(own) for one in found]
+        found = min(everyone, key=lambda one: SEVERITIES.index(one.severity))
         if raises and found.code not in self._plan.ignored:
             error.args = (f"{error}\n\n{found.code}: {found.message}\nFix: {found.fix}",)
             self.loop.log._add_finding(found)
@@ -182,6 +185,8 @@ class Watch:
             checks["lost-updates"] = lambda p: _vitals.lost_updates(p._anatomy, narrow)
         if probes:
             checks["dead-units"] = _vitals.dead_units
+            if not ending:
+                checks["eval-mode"] = _vitals.eval_mode
             if not warming and not self._is_adversarial():
                 checks["not-learning"] = lambda p: _vitals.not_learning(p, self.curve, step)
         checks = {code: check for code, check in checks.items() if self._wants(code)}
@@ -204,7 +209,10 @@ class Watch:
                 patient = Patient(
                     loop.algorithm, loop.data, self.valid, self._planned_steps(), batch
                 )
+                batches = loop.status.get("batches_per_epoch")
                 epochs = loop.status.get("limit_epochs")
+                if patient.steps and batches:
+                    epochs = math.ceil(patient.steps / batches)
                 patient._schedulers = [(one, epochs) for one in self.schedulers if epochs]
                 return work(patient)
             except Exception as error:
@@ -222,7 +230,9 @@ class Watch:
     def _starvation(self) -> Finding | None:
         profile, step = self.loop.profile, self.loop.log._step
         self.loop._life.stopwatch.settle()
-        now = (step, profile["read_data"], profile["training"])
+        # Starting the workers for an epoch is no sign that they are too few.
+        starts = self.loop.status["epochs_done"] * bool(getattr(self.loop.data, "num_workers", 0))
+        now = (step, profile["read_data"] - 0.5 * starts, profile["training"])
         self._timed = since = self._timed or now
         return _vitals.data_starved(step - since[0], now[1] - since[1], now[2] - since[2])
 

@@ -1,6 +1,6 @@
 """Whether each parameter belongs to the model, gets a gradient, and is updated."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,18 @@ from stoker.doctor._snapshot import is_users
 from stoker.doctor._trace import Trace, UncheckableError
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_CHOICES = {"topk", "argmax", "multinomial", "nonzero", "item", "tolist", "__bool__", "__int__"}
+_CHOICES = {
+    "unique",
+    "__index__",
+    "topk",
+    "argmax",
+    "multinomial",
+    "nonzero",
+    "item",
+    "tolist",
+    "__bool__",
+    "__int__",
+}
 _STEPS = {"round", "floor", "ceil", "sign", "trunc", "heaviside"}
 
 
@@ -108,7 +119,7 @@ def _hiding_places(anatomy: Anatomy) -> dict[Tensor, tuple[str, str]]:
         if isinstance(value, nn.Module):
             yield from value.parameters()
         elif isinstance(value, Tensor):
-            made_from = value.grad_fn.next_functions if value.grad_fn else ()
+            made_from: Any = value.grad_fn.next_functions if value.grad_fn else ()
             yield from [node.variable for node, _ in made_from if hasattr(node, "variable")]
             yield value
         elif depth and isinstance(value, list | tuple | set | dict):
@@ -156,7 +167,7 @@ def no_gradient(patient: Patient) -> Iterator[Finding]:
         )
     if idle and not _are_teachers(idle, trace, anatomy):
         where = common_place(idle, names)
-        meant = _is_library_part(idle, anatomy) or _may_be_routed(where, trace, anatomy)
+        meant = _is_library_part(idle, anatomy) or _may_be_routed(where, patient)
         yield finding(
             "no-gradient",
             where,
@@ -218,11 +229,14 @@ def _is_library_part(names: list[str], anatomy: Anatomy) -> bool:
     return True
 
 
-def _may_be_routed(name: str, trace: Trace, anatomy: Anatomy) -> bool:
+def _may_be_routed(name: str, patient: Patient) -> bool:
     """Whether the step chose its path: by a tensor's value, by chance, or by a task's name."""
+    trace, anatomy, batch = patient._trace, patient._anatomy, patient.batch
     if trace.drew_randomly or isinstance(anatomy.by_name.get(owner(name)), nn.ModuleDict):
         return True
     flags = [x for call in trace.calls for x in (*call.arguments[0], *call.arguments[1].values())]
+    if isinstance(batch, tuple | list | Mapping):
+        flags += batch.values() if isinstance(batch, Mapping) else batch
     return any(isinstance(flag, str | int) for flag in flags) or any(
         function in _CHOICES and place is not None and is_within(name, place)
         for function, place in trace.functions

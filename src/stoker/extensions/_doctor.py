@@ -52,7 +52,8 @@ class Doctor(TrainingExtension):
         # Another set may be the training data again, or from another distribution on purpose.
         watch.valid = next((one.data for one in validations if one.name == "valid"), None)
         watch.score_names = [f"{one.name}/loss" for one in validations]
-        watch.schedulers = [one.scheduler for one in loop.extensions if _steps_each_epoch(one)]
+        steppers = [one for one in loop.extensions if isinstance(one, StepScheduler)]
+        watch.schedulers = [one.scheduler for one in steppers if _steps_each_epoch(one)]
         for descent in loop.algorithm._find(GradientDescent).values():
             descent._after_failure.append(self._explain)
         self._status = loop.status
@@ -101,8 +102,8 @@ class Doctor(TrainingExtension):
         return super().__getstate__() | {"_followed": None}
 
 
-def _steps_each_epoch(extension: TrainingExtension) -> bool:
-    return isinstance(extension, StepScheduler) and [
+def _steps_each_epoch(extension: StepScheduler) -> bool:
+    return [
         (condition.callback, condition.number in (None, True), condition.predicate)
         for condition in extension._conditions
     ] == [("after_epoch", True, None)]

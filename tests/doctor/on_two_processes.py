@@ -1,0 +1,54 @@
+"""What `test_under_torchrun` starts. The main process prints the results."""
+
+import json
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+
+from benchmarks.doctor import CASES
+from benchmarks.doctor.data import digits, loader
+from benchmarks.doctor.models import ByHand, descent
+from stoker import fit, seed_everything
+
+
+def network():
+    return nn.Sequential(
+        nn.Linear(64, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(), nn.Linear(16, 10)
+    )
+
+
+def wrapped():
+    model = nn.parallel.DistributedDataParallel(network())
+    return ByHand(model, torch.optim.Adam(model.parameters()))
+
+
+def gathering(model, batch):
+    total = batch[0].mean()
+    dist.all_reduce(total)
+    return F.cross_entropy(model(batch[0] - total), batch[1]), {}, None
+
+
+def weights(build, doctor):
+    seed_everything(0)
+    algorithm = build()
+    log = fit(algorithm, loader(*digits()), steps=52, doctor=doctor, progress=False)
+    assert all(one.severity == "note" for one in log.findings), log.findings
+    return torch.cat([x.flatten().float() for x in algorithm.model.state_dict().values()])
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    builds = {
+        "plain": lambda: descent(network(), precision="bf16", device="cpu"),
+        "wrapped": wrapped,
+        "gathering": lambda: descent(network(), gathering, device="cpu"),
+    }
+    same = {name: torch.equal(weights(b, True), weights(b, False)) for name, b in builds.items()}
+    codes = [None, None]
+    findings = CASES["weights_clamped_on_one_process"].findings()
+    dist.all_gather_object(codes, [one.code for one in findings])
+    if dist.get_rank() == 0:
+        print(json.dumps({"same": same, "codes": codes}))
+    dist.destroy_process_group()
