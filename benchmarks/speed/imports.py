@@ -1,5 +1,6 @@
 """How long imports take, each in fresh processes."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -19,7 +20,10 @@ def seconds(statement, repeats):
         "print(time.perf_counter() - started)"
     )
     command = [sys.executable, "-c", code]
-    return [float(subprocess.check_output(command).split()[-1]) for _ in range(repeats)]
+    # An installed package has its bytecode, which a first, uncounted run writes for a checkout.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    outputs = [subprocess.check_output(command, env=environment) for _ in range(1 + repeats)]
+    return [float(output.split()[-1]) for output in outputs[1:]]
 
 
 def report(packages):

@@ -38,6 +38,16 @@ def test_raise_undoes_the_step_and_says_what_it_was(options):
     assert_same(caught.value.random_state["torch"], random_state)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_models_buffers_are_undone():
+    algorithm, (good,) = descent(torch.jit.script(normed()), on_nonfinite="skip"), batches(8)
+    algorithm.process_batch(good)
+    before = state_of(algorithm)
+    algorithm.process_batch(spoiled(good))
+    assert algorithm.skipped_steps == 1
+    assert_same(state_of(algorithm), before)
+
+
 def test_skip_trains_as_if_the_batch_were_not_there():
     data, plain, model = batches(8, 8, 8), normed(), normed()
     by_hand(plain, optim.AdamW(plain.parameters(), 0.01), data)

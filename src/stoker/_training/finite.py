@@ -51,7 +51,7 @@ class _Slot:
         self.checked = _is_checkable(buffer) and is_finite(_widened(buffer))
 
     def now(self) -> Tensor | None:
-        return self.module._buffers.get(self.key)
+        return _buffer(self.module, self.key)
 
     def may_have_changed(self) -> bool:
         return self.small or self.now() is not self.buffer or _version(self.buffer) != self.version
@@ -69,6 +69,11 @@ class _Slot:
         self.module._buffers[self.key] = self.buffer
         if 0 not in self.buffer.stride() and not self.buffer.is_inference():  # else it is read-only
             self.buffer.detach().copy_(self.copy)
+
+
+def _buffer(module: nn.Module, key: str) -> Tensor | None:
+    # A scripted module's buffers have no `get`.
+    return module._buffers[key] if key in module._buffers else None  # noqa: SIM401
 
 
 def _is_checkable(buffer: Tensor) -> bool:
@@ -101,7 +106,7 @@ class Buffers:
         self._empty: list[tuple[nn.Module, str]] = []
 
     def remember(self) -> None:
-        filled = self._empty and any(m._buffers.get(key) is not None for m, key in self._empty)
+        filled = self._empty and any(_buffer(m, key) is not None for m, key in self._empty)
         if self._slots is None or filled:
             self._slots = self._find()
             if any(map(nn.parameter.is_lazy, self._model.buffers())):
