@@ -119,7 +119,7 @@ class DataStream:
     def close(self, *, keep_position: bool = False) -> None:
         """End the workers. A later `next` goes on from here if `keep_position`."""
         try:
-            has_workers = keep_position and getattr(self.data, "num_workers", 0)
+            has_workers = keep_position and getattr(self.data, "num_workers", False)
             state = self.state_dict() if has_workers else None
         finally:
             must_resume = self.source.stop_workers()
