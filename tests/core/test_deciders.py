@@ -6,10 +6,11 @@ import torch
 import toys
 from torch.optim import lr_scheduler, swa_utils
 
-from stoker import MainLoop, Pipeline, StokerError, evaluate, fit
+from stoker import MainLoop, Pipeline, StokerError, evaluate, fit, load_weights
 from stoker.evaluation import Classification
 from stoker.extensions import (
     EMA,
+    Checkpoint,
     EarlyStopping,
     FinishAfter,
     Schedule,
@@ -175,3 +176,61 @@ def test_ema_of_half_precision_weights_does_not_stall():
 def test_mistakes_are_named(mistake, words):
     with pytest.raises(StokerError, match=words):
         mistake()
+
+
+def test_extensions_that_serve_a_second_run_forget_the_first(tmp_path):
+    def make():
+        stopper = EarlyStopping("valid/loss", 5, restore_best=True)
+        return [stopper, EMA(0.5), Validation(toys.loader()), Checkpoint(best="valid/loss")]
+
+    def train(seed, epochs, extensions, folder):
+        algorithm = toys.descent(toys.network(seed))
+        loop = MainLoop(algorithm, toys.loader(), extensions, run_dir=tmp_path / folder)
+        log = loop.run(epochs)
+        return algorithm.model, extensions[1].module, toys.points(log, "valid/loss"), log.status
+
+    used = make()
+    train(0, 3, used, "first")
+    again, fresh = train(1, 1, used, "again"), train(1, 1, make(), "fresh")
+    assert all(map(toys.same_weights, again[:2], fresh[:2]))
+    assert again[2:] == fresh[2:]
+    load_weights(again[0], tmp_path / "again", "best")
+
+
+def test_restore_best_also_restores_the_model_that_was_scored():
+    def distance(model, batch):
+        return (model.weight - 2).abs().sum(), {}, None
+
+    algorithm = toys.Echo()
+    ema = EMA(0.5, algorithm.model)
+    scoring = Validation([0], "ema", model=ema.module, evaluator=distance)
+    stopper = EarlyStopping("ema/loss", 2, restore_best=True)
+    MainLoop(algorithm, toys.ones(1), [ema, scoring, stopper]).run()
+    assert (algorithm.model.weight, ema.module.weight) == (3, 2.125)
+
+
+def test_a_rare_key_of_a_known_group_is_not_taken_for_a_misspelt_one():
+    def write(loop):
+        loop.log.current_row["valid/metric/accuracy"] = 1
+        if loop.status["epochs_done"] == 2:
+            loop.log.current_row["valid/metric/auc"] = 0.5
+
+    tracker = TrackTheBest("valid/metric/auc", "max")
+    with pytest.warns(UserWarning, match="auc"):
+        run(toys.on(after_epoch=write), tracker, epochs=3)
+    assert tracker.best == 0.5
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.LazyLinear(3),
+        lambda: torch.jit.script(toys.network()),
+        lambda: torch.nn.utils.weight_norm(torch.nn.Linear(6, 3)),
+    ],
+)
+def test_ema_follows_unusual_models(make):
+    algorithm, ema = toys.descent(make()), EMA(0)
+    MainLoop(algorithm, toys.loader(), [ema]).run(1)
+    torch.testing.assert_close(ema.module.state_dict(), algorithm.model.state_dict())

@@ -1,3 +1,4 @@
+import functools
 import math
 from types import SimpleNamespace
 
@@ -120,6 +121,9 @@ def test_language_modeling_is_a_mean_over_target_tokens():
     expected = -np.mean([table[now][then] for now, then in pairs if then >= 0])
     got = evaluate(Pipeline(model, LanguageModeling()), data)
     assert got == pytest.approx({"loss": expected, "loss/nll": expected})
+    assert evaluate(Pipeline(model, functools.partial(LanguageModeling())), data) == got
+    with pytest.raises(ValueError, match="no example that counts"):
+        evaluate(Pipeline(model, LanguageModeling()), data[3:])
 
 
 class LinearGaussian(nn.Module):
@@ -204,3 +208,35 @@ def test_predict_joins_trees_and_lists_what_is_ragged():
     got = predict(Pair(), [torch.ones(2, 3), torch.ones(1, 4)])
     assert got["sum"].tolist() == [3, 3, 4]
     assert [len(row) for row in got["same"]] == [3, 3, 4]
+
+
+def test_predict_keeps_each_examples_output_with_that_example():
+    class Model(nn.Module):
+        def forward(self, texts):
+            lengths = torch.tensor([len(text) for text in texts])
+            return [{"boxes": torch.ones(n, 4)} for n in lengths], lengths.squeeze(), lengths[None]
+
+    found, squeezed, state = predict(Model(), DataLoader(["a" * n for n in range(1, 6)], 2))
+    assert [len(one["boxes"]) for one in found] == squeezed.tolist() == [1, 2, 3, 4, 5]
+    assert state.tolist() == [[1, 2, 3, 4, 5]]
+
+
+def test_lists_of_examples_weigh_their_length_and_trailing_dimensions_may_vary():
+    def evaluator(model, batch):
+        images = torch.stack(batch[0])
+        return images.mean(), {"each": {"pixel": images.flatten(1)}}, None
+
+    def batch(examples, value, width):
+        return [torch.full((3, width), value)] * examples, [torch.ones(7, 4)] * examples
+
+    data = [batch(4, 0.0, 2), batch(4, 0.0, 5), batch(1, 9.0, 1)]
+    assert evaluate(Pipeline(nn.Identity(), evaluator), data) == {"loss": 1, "each/pixel": 1}
+
+
+def test_a_built_in_report_reads_like_numbers_and_can_be_added_to():
+    _, report, _ = Classification(2)(nn.Identity(), (torch.eye(2), torch.tensor([0, 0])))
+    accuracy = report["metric"]["accuracy"]
+    assert (accuracy.item(), f"{accuracy:.0%}") == (0.5, "50%")
+    report.setdefault("info", {})["x"] = 1
+    joined = report | {"metric": {"own": 2}}
+    assert (joined["info"]["x"], list(joined["metric"])) == (1, ["accuracy", "own"])

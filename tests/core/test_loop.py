@@ -250,8 +250,11 @@ def test_a_stop_before_training_runs_no_batch_and_persists():
     )
     loop.run(1)
     loop.extensions.clear()
-    assert loop.run(2).status["stop_reason"] == "no"
+    with pytest.warns(UserWarning, match="nothing will train"):
+        assert loop.run(2).status["stop_reason"] == "no"
     assert loop.algorithm.model.weight == 0
+    loop.status["stop_reason"] = None
+    assert loop.run(2).status["iterations_done"] == 4
 
 
 def test_validate_every_serves_an_endless_stream():
@@ -361,3 +364,54 @@ def test_the_log_takes_numbers_and_text_and_pickles():
 def test_importing_stoker_does_not_import_torch():
     code = "import stoker, sys; stoker.open_run, stoker.records; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_validate_every_also_serves_the_users_own_validations():
+    sets = [Validation(toys.ones(1)), Validation(toys.ones(1), "rare", every_n_batches=4)]
+    log = fit(toys.Echo(), toys.ones(9), steps=5, validate_every=2, extensions=sets)
+    assert list(toys.points(log, "valid/loss")) == [2, 4, 5]
+    assert list(toys.points(log, "rare/loss")) == [4, 5]
+
+
+def test_validation_does_not_set_the_epoch_of_a_dataset_that_training_shares():
+    class Epochs(Dataset):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return float(self.epoch)
+
+    data = DataLoader(Epochs())
+    log = fit(toys.Echo(), data, data, epochs=2, validate_every=2, doctor=False)
+    assert log.series("batch/loss").values.tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_parameters_outside_the_model_are_resumed_too(tmp_path):
+    def train(folder, epochs):
+        model, scale = toys.network(), torch.ones((), requires_grad=True)
+
+        def evaluator(model, batch):
+            return nn.functional.cross_entropy(scale * model(batch[0]), batch[1]), {}, None
+
+        optimizer = torch.optim.Adam([*model.parameters(), scale], 0.1)
+        algorithm = GradientDescent(Pipeline(model, evaluator), optimizer, device="cpu")
+        fit(algorithm, toys.loader(), epochs=epochs, run_dir=tmp_path / folder)
+        return scale.item()
+
+    assert train("parts", 1) != train("parts", 2) == train("whole", 2)
+
+
+def test_an_algorithm_may_be_a_module_if_it_is_an_algorithm_first():
+    class Both(toys.Echo, nn.Module):
+        def __init__(self):
+            nn.Module.__init__(self)
+            super().__init__()
+
+    algorithm = Both()
+    fit(algorithm, toys.ones(2), epochs=1)
+    assert algorithm.model.weight == 2
+    with pytest.raises(TypeError, match="Algorithm before nn.Module"):
+        type("Wrong", (nn.Module, toys.Echo), {})

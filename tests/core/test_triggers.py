@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import toys
 from hypothesis import given
@@ -122,3 +124,16 @@ def test_an_extension_replaces_the_default_of_its_name():
 def test_mistakes_are_named(mistake, words):
     with pytest.raises(StokerError, match=words):
         mistake()
+
+
+def test_a_predicate_and_each_call_of_do_draw_their_own_numbers():
+    drawn = []
+
+    class Draws(SimpleExtension):
+        def do(self, which_callback, *args):
+            drawn.append(random.random())
+
+    extension = Draws(after_epoch=True)
+    extension.add_condition("after_epoch", lambda _: not drawn.append(random.random()), ["x"])
+    MainLoop(toys.Echo(), toys.ones(1), [extension]).run(1)
+    assert len(set(drawn)) == 3

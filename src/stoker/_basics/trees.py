@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,14 @@ def count_examples(batch: Any) -> int:
     """The length of the batch's first tensor or array; 1 if nothing in it has a length."""
     if type(batch) in (tuple, list) and batch and type(batch[0]) is Tensor and batch[0].ndim:
         return batch[0].shape[0]
+    if type(batch) in (tuple, list) and batch and type(batch[0]) in (tuple, list):
+        # Tensors that differ in length are no batches, but one example's each, as in detection.
+        lengths = {len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim}
+        sizes = {
+            len(part) for part in batch if isinstance(part, Sized) and getattr(part, "ndim", 1) != 0
+        }
+        if len(lengths) > 1 and len(sizes) == 1 and len(batch) > 1:
+            return len(batch[0])
     texts = 0
     for leaf in leaves(batch):
         if isinstance(leaf, Tensor | np.ndarray):
@@ -144,25 +152,45 @@ def split(batch: Any, parts: int) -> list[Any]:
     return [take(batch, part) for part in even_slices(length, parts)]
 
 
-def concatenate(parts: Sequence[Any]) -> Any:
-    """Join trees of one form along dimension 0. What cannot be joined becomes a list."""
-    first = parts[0]
+def concatenate(parts: Sequence[Any], counts: Sequence[int] = ()) -> Any:
+    """Join trees of one form along their examples. What cannot be joined becomes a list.
+
+    `counts`, the examples in each part, tell which dimension or list runs over them.
+    """
     if all(isinstance(part, Tensor) for part in parts):
-        if all(part.ndim == 0 for part in parts):
-            return torch.stack(list(parts))
-        if all(part.ndim and part.shape[1:] == first.shape[1:] for part in parts):
-            return torch.cat(list(parts))
-        return [example for part in parts for example in part]
+        return _join_tensors(parts, counts)
     if all(part is None for part in parts):
         return None
     families = [_children(part) for part in parts]
     if any(children is None for children in families):
         return list(parts)
-    if type(first) is list and all(isinstance(leaf, _PLAIN) for leaf in leaves(list(parts))):
+    if all(type(part) is list for part in parts) and _lists_examples(parts, counts):
         return [item for part in parts for item in part]
     if len({len(children or ()) for children in families}) > 1:
         return list(parts)
-    return _rebuild(first, [concatenate(column) for column in zip(*families, strict=True)])
+    columns = zip(*families, strict=True)
+    return _rebuild(parts[0], [concatenate(column, counts) for column in columns])
+
+
+def _join_tensors(parts: Sequence[Tensor], counts: Sequence[int]) -> Any:
+    parts = [torch.atleast_1d(part) for part in parts]
+    fits = [
+        [part.shape[dim : dim + 1] for part in parts] == [(n,) for n in counts] for dim in (0, 1)
+    ]
+    dim = int(fits[1] and not fits[0])  # an LSTM's state has its examples second
+    if len({part.shape[:dim] + part.shape[dim + 1 :] for part in parts}) == 1:
+        return torch.cat(parts, dim)
+    return [example for part in parts for example in part.unbind(dim)]
+
+
+def _lists_examples(parts: Sequence[list[Any]], counts: Sequence[int]) -> bool:
+    if all(isinstance(leaf, _PLAIN) for leaf in leaves(list(parts))):
+        return True
+    return list(map(len, parts)) == list(counts) and not all(
+        isinstance(item, Tensor) and item.shape[:1] == (len(part),)
+        for part in parts
+        for item in part
+    )
 
 
 def fingerprint(tree: Any) -> str:

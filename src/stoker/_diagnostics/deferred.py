@@ -47,9 +47,7 @@ def is_unread(diagnostic: Diagnostic) -> bool:
 def from_report(report: Report) -> Diagnostic:
     diagnostic, (values, count) = Diagnostic(), report
     for (group, name), value in values.items():
-        if group not in diagnostic:
-            diagnostic[group] = {}
-        diagnostic[group][name] = Mean(value, count)
+        diagnostic.setdefault(group)[name] = Mean(value, count)
     return diagnostic
 
 

@@ -66,8 +66,14 @@ class Mean:
         self.value = _to_tensor(value, "Mean's value")
         self.weight = checked_weight(weight)
 
-    def __float__(self) -> float:
+    def item(self) -> float:
+        """The value as a Python number, as a tensor's `item` gives it."""
         return float(mean_of(self))
+
+    __float__ = item
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec)
 
     def __repr__(self) -> str:
         return f"Mean({self.value!r}, {self.weight!r})"
@@ -142,6 +148,19 @@ class Diagnostic(MutableMapping[str, Any]):
 
     def __getitem__(self, group: str) -> Any:
         return self._groups[group]
+
+    def setdefault(self, group: str, default: Any = None) -> Any:
+        """The group, which is added from `default` if it is missing."""
+        if group not in self._groups:
+            self[group] = default or {}
+        return self._groups[group]
+
+    def __or__(self, other: Mapping[str, Any]) -> "Diagnostic":
+        """Both one's values and the other's, group by group."""
+        joined = Diagnostic(self)
+        for group, name, leaf in as_diagnostic(other)._leaves():
+            joined.setdefault(group)[name] = leaf
+        return joined
 
     def __delitem__(self, group: str) -> None:
         del self._groups[group]

@@ -4,6 +4,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 _KEY_ID = "(SELECT id FROM keys WHERE key = ?)"
 # Long series are read in pieces, so that no read holds a lock for long.
-_PIECE = 50_000
+_PIECE = 20_000
 
 
 class Series(NamedTuple):
@@ -77,20 +78,20 @@ class History(ABC):
             f"SELECT step, value FROM points WHERE key_id = {_KEY_ID} AND step > ? "
             f"ORDER BY step LIMIT {_PIECE}"
         )
-        steps: list[int] = []
-        values: list[Any] = []
-        while piece := self._query(sql, (key, steps[-1] if steps else -1)):
-            steps += [row[0] for row in piece]
-            values += [row[1] for row in piece]
+        steps: list[NDArray[Any]] = []
+        values: list[NDArray[Any]] = []
+        while piece := self._query(sql, (key, int(steps[-1][-1]) if steps else -1)):
+            steps.append(np.fromiter(map(itemgetter(0), piece), np.int64, len(piece)))
+            column = list(map(itemgetter(1), piece))
+            if str in set(map(type, column)):
+                values.append(np.array([math.nan if v is None else v for v in column], object))
+            else:
+                values.append(np.array(column, np.float64))
             if len(piece) < _PIECE:
                 break
         if not steps:
             raise self._missing(key)
-        if str in set(map(type, values)):
-            array = np.array([math.nan if v is None else v for v in values], dtype=object)
-        else:
-            array = np.array(values, dtype=np.float64)
-        return Series(np.array(steps, dtype=np.int64), array)
+        return Series(np.concatenate(steps), np.concatenate(values))
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A table with a row for each step and a column for each key."""

@@ -41,7 +41,7 @@ def make_loop(
 
     Args:
         validate_every: validate every so many steps instead of each epoch, and log the `train/*`
-            means there. Endless streams need this.
+            means there. It also serves your own `Validation`s that were given no trigger.
         extensions: more extensions. One with a default's name replaces that default.
         progress: `False` prints nothing but warnings.
         doctor: `False` leaves out the `Doctor`.
@@ -54,6 +54,9 @@ def make_loop(
     steps = None if validate_every is None else require_count("validate_every", validate_every)
     every: dict[str, Any] = {"every_n_batches": steps} if steps else {}
     defaults: list[TrainingExtension] = [TrainingWindow(**every)] if steps else []
+    for one in own:
+        if steps and isinstance(one, Validation) and one._has_default_triggers():
+            one.set_conditions(**every)
     if valid is not None:
         defaults.append(Validation(valid, **every))
     defaults.append(Timing(**Timing.default_triggers, **every))

@@ -66,13 +66,17 @@ def predict(
     device = device_of(model)
     batches = [data] if isinstance(data, Tensor) else data
     split = functools.partial(model._ask, "split") if isinstance(model, Pipeline) else trees.split
+
+    def run(batch: Any) -> Any:
+        return trees.move(_call(model, trees.move(batch, device)), CPU)
+
     with (
         _reading("predict", batches, shard, local, split) as stream,
         evaluating([model]),
         replicas.reading([model]),
     ):
         own = [
-            [] if batch is None else [trees.move(_call(model, trees.move(batch, device)), CPU)]
+            [] if batch is None else [(run(batch), trees.count_examples(batch))]
             for batch in stream.one_pass()
         ]
         everyone = processes.gather(own)
@@ -81,7 +85,7 @@ def predict(
     outputs = [output for group in groups for part in group for output in part]
     if not outputs:
         raise InvalidValueError("The data to predict on is empty: it gave no batch on any process.")
-    return trees.concatenate(outputs)
+    return trees.concatenate(*zip(*outputs, strict=True))
 
 
 def _call(model: nn.Module, batch: Any) -> Any:
@@ -89,10 +93,8 @@ def _call(model: nn.Module, batch: Any) -> Any:
         return model(batch)[2]
     if isinstance(batch, Mapping):
         return call_with_mapping(model, batch)
-    is_tuple = isinstance(batch, tuple | list) and not isinstance(
-        batch, nn.utils.rnn.PackedSequence
-    )
-    return model(batch[0] if is_tuple else batch)
+    whole = not isinstance(batch, tuple | list) or isinstance(batch, nn.utils.rnn.PackedSequence)
+    return model(batch if whole or isinstance(batch[0], str) else batch[0])
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ def backward_in_parts(descent: "GradientDescent", batch: Any) -> Result:
     results = _accumulate(
         descent, pieces, weights, sum(weights), lambda loss, last: loss.backward()
     )
-    return gather(results, weights, descent.device)
+    return gather(results, pieces, weights, descent.device)
 
 
 def _accumulate(
@@ -79,7 +79,7 @@ def _backward_on_all(descent: "GradientDescent", batch: Any, parts: int) -> Resu
             stack.enter_context(replicas.unwrapped(special))
             stack.enter_context(batch_norms.synchronised(norms, together=together))
         results = _accumulate(descent, pieces, own, unit, reduction.backward)
-    result = gather(results, weights, descent.device)
+    result = gather(results, pieces, weights, descent.device)
     reduction.finish(_fault(descent, result[0], counts=any(own)))
     return result
 

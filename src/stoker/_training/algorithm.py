@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stoker._basics import modules, trees
 from stoker._diagnostics.diagnostic import Weight
 from stoker._history.errors import InvalidTypeError
-from stoker._training.optimizers import load_optimizer_state
+from stoker._training.optimizers import load_optimizer_state, parameters_of
 
 T = TypeVar("T")
 
@@ -40,6 +40,14 @@ class Algorithm(ABC):
 
     model: nn.Module
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.state_dict is nn.Module.state_dict:  # type: ignore[comparison-overlap]
+            raise InvalidTypeError(
+                f"{cls.__name__} would be saved as a module, without its optimizers. List "
+                "Algorithm before nn.Module among its bases."
+            )
+
     @abstractmethod
     def process_batch(self, batch: Any) -> tuple[Tensor, Any, Any]:
         """Learn from one batch, and return `(loss, diagnostics, output)`."""
@@ -60,10 +68,10 @@ class Algorithm(ABC):
         return modules.evaluating(self._find(nn.Module).values())
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: _state_of(part) for name, part in self._parts()}
+        return {name: _state_of(part) for name, part in (*self._parts(), *self._loose_parameters())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, part in self._parts():
+        for name, part in (*self._parts(), *self._loose_parameters()):
             if name in state:
                 _load_into(part, state[name])
 
@@ -74,6 +82,15 @@ class Algorithm(ABC):
         """The attributes that have state, by name."""
         for name, value in vars(self).items():
             yield from _stateful(name, value)
+
+    def _loose_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """What an optimizer trains outside the modules, such as an evaluator's own layer."""
+        held = {one for module in self._find(nn.Module).values() for one in module.parameters()}
+        for name, part in self._parts():
+            if isinstance(part, torch.optim.Optimizer):
+                for index, parameter in enumerate(parameters_of(part)):
+                    if parameter not in held:
+                        yield f"{name}.parameter.{index}", parameter
 
     def _find(self, kind: type[T]) -> dict[str, T]:
         """Each part of one kind by its dotted path, in nested algorithms too; `self` is `""`."""
@@ -88,6 +105,8 @@ class Algorithm(ABC):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
+            if isinstance(self, nn.Module) and (name != "model" or name in self._modules):
+                return nn.Module.__getattr__(self, name)
             if name != "model":
                 return object.__getattribute__(self, name)
             models = {

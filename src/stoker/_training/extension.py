@@ -1,5 +1,6 @@
 """The base class of extensions."""
 
+import copy
 import difflib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -50,6 +51,7 @@ class TrainingExtension:
     # Defaults stand here, so that a subclass need not call __init__.
     _name: str | None = None
     _main_loop: "MainLoop | None" = None
+    _first_state: dict[str, Any] | None = None
     _watch: Callable[[str], AbstractContextManager[Any]] | None = None
 
     def __init__(self, name: str | None = None) -> None:
@@ -80,7 +82,9 @@ class TrainingExtension:
 
     @main_loop.setter
     def main_loop(self, main_loop: "MainLoop") -> None:
-        self._main_loop = main_loop
+        earlier, self._main_loop = self._main_loop, main_loop
+        if earlier is not main_loop:
+            self._start_afresh()
 
     def dispatch(self, callback_name: str, *args: Any) -> None:
         """Run the callback of that name."""
@@ -124,6 +128,14 @@ class TrainingExtension:
     def on_row(self, step: int, row: dict[str, Any]) -> None:
         """Once for each finished row of the log, as Python values, perhaps some steps later."""
 
+    def _start_afresh(self) -> None:
+        """On joining a loop. A built-in that served another must not bring that run's scores."""
+        if is_built_in(self.state_dict) and self._overrides("state_dict"):
+            if self._first_state is None:
+                self._first_state = copy.deepcopy(self.state_dict())
+            else:
+                self.load_state_dict(copy.deepcopy(self._first_state))
+
     def _overrides(self, method: str) -> bool:
         own = getattr(self, method)
         return getattr(own, "__func__", own) is not getattr(TrainingExtension, method)
@@ -157,7 +169,8 @@ def is_built_in(code: Any) -> bool:
 
 def _refuse_misspelt_callback(cls: type, name: str) -> None:
     foreign = name.startswith("on_") and name.endswith(("_start", "_begin", "_end"))
-    near = not name.startswith("_") and difflib.get_close_matches(name, CALLBACKS, 1, 0.88)
+    helper = name.startswith("_") or any(f"_{one}_" in f"_{name}_" for one in CALLBACKS)
+    near = not helper and difflib.get_close_matches(name, CALLBACKS, 1, 0.88)
     if near or (foreign and any(word in name for word in ("epoch", "batch", "train", "fit"))):
         hint = f"Did you mean {near[0]!r}?" if near else f"They are: {', '.join(CALLBACKS)}."
         raise InvalidValueError(

@@ -141,6 +141,11 @@ class Lifecycle:
     def _begin(self, limits: dict[str, int | None]) -> None:
         loop, status = self._loop, self._log.status
         continues = status["state"] != "new" and self._log._step > 0
+        if status["stop_reason"] and status["state"] == "finished":
+            warn(
+                f"This run was stopped ({status['stop_reason']}), so nothing will train. To go on, "
+                "first set log.status['stop_reason'] = None."
+            )
         own = {**limits, "state": "running", "batches_per_epoch": count_batches(loop.data)}
         self._log._collect = loop._recorder.collect
         status.update(own)

@@ -44,4 +44,4 @@ class Runner:
         if (parts := self.count_parts(batch)) == 1:
             return self.forward(batch)
         pieces, weights = cut(self.pipeline, batch, parts)
-        return gather([self.forward(piece) for piece in pieces], weights, self.device)
+        return gather([self.forward(piece) for piece in pieces], pieces, weights, self.device)

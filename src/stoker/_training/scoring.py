@@ -10,6 +10,7 @@ from stoker._basics import processes, randomness, trees
 from stoker._basics.devices import CPU, device_of
 from stoker._basics.modules import evaluating
 from stoker._diagnostics.aggregator import Aggregator
+from stoker._diagnostics.diagnostic import Diagnostic, Mean, mean_of, weight_of
 from stoker._history.errors import InvalidTypeError, InvalidValueError
 from stoker._training import replicas
 from stoker._training.algorithm import Algorithm
@@ -65,7 +66,9 @@ def score(
             if batch is None:
                 continue
             loss, diagnostic, output = checked_result(evaluate(batch), "evaluate_batch")
-            aggregator.update({**diagnostic, "": {"loss": loss}}, weigh(batch))
+            aggregator.update(
+                {**_without_trailing_dimensions(diagnostic), "": {"loss": loss}}, weigh(batch)
+            )
             if metrics:
                 arguments = (trees.move(batch, device), output)
                 inputs = (
@@ -77,12 +80,22 @@ def score(
         return _merged_means(aggregator) | measured.compute()
 
 
+def _without_trailing_dimensions(diagnostic: Diagnostic) -> Diagnostic:
+    """Only the mean is wanted, and trailing dimensions such as a length may vary."""
+    reduced = Diagnostic()
+    for group, name, leaf in diagnostic._leaves():
+        if leaf.value.ndim if isinstance(leaf, Mean) else leaf.ndim > 1:
+            leaf = Mean(mean_of(leaf), weight_of(group, leaf, 1))
+        reduced.setdefault(group, {})[name] = leaf
+    return reduced
+
+
 def _merged_means(aggregator: Aggregator) -> dict[str, float]:
     merged = Aggregator()
     for sums in processes.gather(trees.move(aggregator._sums, CPU)):
         for key, (total, count) in sums.items():
             merged._sums[key] = merged._plus(key, total, count)
     means = {key.lstrip("/"): value for key, value in merged.data._means().items()}
-    if "loss" not in means:
+    if "loss" not in means or not merged._sums["", "loss"][1]:
         raise InvalidValueError("The data to evaluate has no example that counts: its weight is 0.")
     return {"loss": means.pop("loss"), **means}

@@ -30,6 +30,7 @@ class _Condition:
     number: Any = None
     predicate: Callable[[Any], bool] | None = None
     arguments: tuple[Any, ...] = ()
+    place: int = 0  # among the extension's conditions; predicates must not draw alike
     last_time: float | None = None
 
 
@@ -67,7 +68,7 @@ class SimpleExtension(TrainingExtension, ABC):
             _check_trigger(self.name, trigger, value)
         defaults = self.default_triggers
         if any(triggers.values()):
-            defaults = {name: defaults[name] for name in self._closing_triggers}
+            defaults = {name: on for name, on in defaults.items() if name in self._closing_triggers}
         self._conditions = [
             _Condition(_TRIGGERS.get(trigger, trigger), trigger, value)
             for trigger, value in (defaults | triggers).items()
@@ -88,7 +89,10 @@ class SimpleExtension(TrainingExtension, ABC):
         if predicate is not None and not callable(predicate):
             raise InvalidTypeError(f"predicate must be a function of the log, not {predicate!r}.")
         extra = tuple(arguments or ())
-        self._conditions += [_Condition(n, predicate=predicate, arguments=extra) for n in names]
+        self._conditions += [
+            _Condition(name, predicate=predicate, arguments=extra, place=len(self._conditions))
+            for name in names
+        ]
         return self._conditions_changed()
 
     @staticmethod
@@ -113,8 +117,8 @@ class SimpleExtension(TrainingExtension, ABC):
                 and not any(_same(condition.arguments, other) for other in due)
             ):
                 due.append(condition.arguments)
-        for arguments in due:
-            with self._watching(callback):
+        for index, arguments in enumerate(due):
+            with self._watching(f"{callback} {index}" if index else callback):
                 self.do(callback, *args, *arguments)
 
     def _holds(self, condition: _Condition) -> bool:
@@ -122,11 +126,11 @@ class SimpleExtension(TrainingExtension, ABC):
         if trigger not in _TRIGGERS:
             if condition.predicate is None:
                 return True
-            with self._watching(condition.callback):
+            with self._watching(f"{condition.callback} if {condition.place}"):
                 return bool(condition.predicate(self.main_loop.log))
         if trigger == "every_n_seconds":
             clock = self.main_loop._clock
-            if condition.last_time is None:
+            if condition.last_time is None or condition.last_time > clock.seconds:
                 condition.last_time = clock.started_at
             if due := clock.seconds - condition.last_time >= number:
                 condition.last_time = clock.seconds
@@ -147,6 +151,9 @@ class SimpleExtension(TrainingExtension, ABC):
         if any(condition.callback == callback for condition in self._conditions):
             return lambda *args: self._fire(callback, *args), False
         return None
+
+    def _has_default_triggers(self) -> bool:
+        return {one.trigger: one.number for one in self._conditions} == self.default_triggers
 
     def _conditions_changed(self) -> Self:
         if dispatcher := getattr(self._main_loop, "_dispatcher", None):

@@ -130,7 +130,7 @@ class _Rehearsing(GradientDescent):
                 with torch._C.DisableTorchFunction():
                     tracer.trace.losses.append(loss.item())
             results.append((loss.detach(), diagnostics, trees.detach(output)))
-        return results[0] if len(results) == 1 else gather(results, weights, self.device)
+        return results[0] if len(results) == 1 else gather(results, pieces, weights, self.device)
 
 
 @functools.cache

@@ -57,7 +57,7 @@ class DataParallelPipeline(Pipeline):
         if min(len(self._devices), most) <= 1:
             return self.pipeline(trees.move(batch, self._devices[0]), **kwargs)
         shards, weights = cut(self.pipeline, batch, min(len(self._devices), most))
-        return gather(self._apply_to_shards(shards, kwargs), weights, self._devices[0])
+        return gather(self._apply_to_shards(shards, kwargs), shards, weights, self._devices[0])
 
     def _apply_to_shards(self, shards: list[Any], kwargs: dict[str, Any]) -> list[Result]:
         devices = self._devices[: len(shards)]

@@ -46,7 +46,8 @@ def input_and_target(evaluator: Evaluator, batch: Any) -> tuple[Any, Tensor]:
         return batch[0], batch[1]
     raise InvalidTypeError(
         f"{type(evaluator).__name__} takes batches of (input, target tensor, ...), not "
-        f"{describe(batch)}. Change the loader's collate_fn, or write an evaluator for this form."
+        f"{describe(batch)}. Change the loader's collate_fn, or adapt the batch in a subclass: in "
+        "its __call__ and its weight."
     )
 
 

@@ -76,13 +76,17 @@ def _targets(batch: Any) -> Tensor:
 def call_with_mapping(model: nn.Module, batch: Mapping[str, Any], **kwargs: Any) -> Any:
     """Pass all but the labels by name; `input_ids` goes first if the model calls it otherwise."""
     inputs = {name: value for name, value in batch.items() if name != "labels"} | kwargs
-    if "input_ids" in inputs and _renames_input_ids(type(unwrap(model)).forward):
+    if "input_ids" in inputs and _renames_input_ids(unwrap(model)):
         return model(inputs.pop("input_ids"), **inputs)
     return model(**inputs)
 
 
+def _renames_input_ids(model: nn.Module) -> bool:
+    return isinstance(model, torch.jit.ScriptModule) or _has_other_name(type(model).forward)
+
+
 @functools.cache
-def _renames_input_ids(forward: Any) -> bool:
+def _has_other_name(forward: Any) -> bool:
     try:
         parameters = inspect.signature(forward).parameters
     except (TypeError, ValueError):

@@ -23,7 +23,9 @@ def cut(pipeline: Pipeline, batch: Any, parts: int) -> tuple[list[Any], list[flo
     return pieces, to_floats([pipeline.weight(piece) for piece in pieces])
 
 
-def gather(results: Sequence[Result], weights: Sequence[float], device: torch.device) -> Result:
+def gather(
+    results: Sequence[Result], pieces: Sequence[Any], weights: Sequence[float], device: torch.device
+) -> Result:
     """The result that the uncut batch would have given."""
     if len(results) == 1:
         return results[0]
@@ -38,7 +40,10 @@ def gather(results: Sequence[Result], weights: Sequence[float], device: torch.de
     groups: dict[str, dict[str, Leaf | None]] = {}
     for (group, name), parts in reports.items():
         groups.setdefault(group, {})[name] = _gather_leaf(group, parts, len(results))
-    output = trees.concatenate([trees.move(result[2], device) for result in results])
+    output = trees.concatenate(
+        [trees.move(result[2], device) for result in results],
+        list(map(trees.count_examples, pieces)),
+    )
     return loss, Diagnostic(groups), output
 
 

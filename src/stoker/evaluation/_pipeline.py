@@ -1,5 +1,6 @@
 """A model together with its evaluator."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +48,10 @@ class Pipeline(nn.Module):
 
     def _ask(self, method: str, *args: Any) -> Any:
         """One of `Evaluator`'s methods, with the default for a plain callable."""
-        own = getattr(self.evaluator, method, None)
+        evaluator = self.evaluator
+        while isinstance(evaluator, functools.partial):
+            evaluator = evaluator.func
+        own = getattr(evaluator, method, None)
         return own(*args) if callable(own) else getattr(Evaluator, method)(self.evaluator, *args)
 
 

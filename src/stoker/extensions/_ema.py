@@ -1,6 +1,7 @@
 """An exponential moving average of the weights."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -39,6 +40,7 @@ class EMA(SimpleExtension):
         self.decay = decay
         self._model = model
         self._module: nn.Module | None = None
+        self._followed: nn.Module | None = None
         self._averages: list[Tensor] = []
         self._updates = 0
 
@@ -46,21 +48,20 @@ class EMA(SimpleExtension):
     def module(self) -> nn.Module:
         """A copy of the model that holds the average, in eval mode and without gradients."""
         if self._module is None:
-            self._module = copy.deepcopy(self._source()).eval().requires_grad_(False)
+            self._module = _frozen_copy(self._source())
         return self._module
 
     def before_training(self) -> None:
-        source = self._source()
-        self.module.to(device_of(source))
+        self.module.to(device_of(self._source()))
         if not self._updates:  # the weights may have been loaded or shared since the copy was made
-            load_plain_state_dict(self.module, plain_state_dict(source))
-        if not self._updates or not self._averages:
-            self._averages = [_precise(one) for one in self.module.parameters()]
+            self._take(plain_state_dict(self._source()))
 
     def do(self, which_callback: str, *args: Any) -> None:
         if which_callback == "after_batch" and self.main_loop._life.stepper.skipped:
             return
         source, module = self._source(), self.module
+        if not self._averages:  # the model was lazy
+            self._take(plain_state_dict(source))
         with torch.no_grad():
             pairs = list(zip(self._averages, source.parameters(), strict=True))
             floats = [(mean, new.to(mean.dtype)) for mean, new in pairs if mean.is_floating_point()]
@@ -69,8 +70,8 @@ class EMA(SimpleExtension):
             for own, mean in zip(module.parameters(), self._averages, strict=True):
                 if own is not mean:
                     own.copy_(mean)
-            for buffer, new in zip(module.buffers(), source.buffers(), strict=True):
-                buffer.copy_(new)
+            for name, buffer in source.named_buffers():
+                _set_buffer(module, name, buffer)
         self._updates += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -81,10 +82,21 @@ class EMA(SimpleExtension):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_plain_state_dict(self.module, state["module"])
+        self._take(state["module"])
         for mean, saved in zip(self._averages, state["averages"], strict=False):
             mean.detach().copy_(saved)
         self._updates = state["updates"]
+
+    def _take(self, weights: Mapping[str, Any]) -> None:
+        if not any(map(nn.parameter.is_lazy, weights.values())):
+            load_plain_state_dict(self.module, weights)
+            self._averages = [_precise(one) for one in self.module.parameters()]
+
+    def _start_afresh(self) -> None:
+        """A second fit of the same model goes on with its average; another model gets its own."""
+        followed, self._followed = self._followed, self._source()
+        if followed is not None and followed is not self._followed:
+            self._module, self._averages, self._updates = None, [], 0
 
     def _source(self) -> nn.Module:
         if self._model is None and self._main_loop is None:
@@ -93,6 +105,29 @@ class EMA(SimpleExtension):
                 "built, pass the model: EMA(decay, model)."
             )
         return unwrap(self.main_loop.algorithm.model if self._model is None else self._model)
+
+
+def _frozen_copy(model: nn.Module) -> nn.Module:
+    # What a forward pass has computed, as the old `weight_norm` does, cannot be deep-copied.
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    computed = {
+        id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and t.grad_fn
+    }
+    with torch.no_grad():  # a scripted module clones its parameters
+        twin = copy.deepcopy(model, computed).eval()
+    for parameter in twin.parameters():
+        parameter.requires_grad = False
+    return twin
+
+
+def _set_buffer(root: nn.Module, name: str, value: Tensor) -> None:
+    *path, key = name.split(".")
+    owner = functools.reduce(getattr, path, root)
+    own = getattr(owner, key)
+    if own is not None and own.shape == value.shape:
+        own.copy_(value)
+    else:
+        setattr(owner, key, value.clone())
 
 
 def _precise(parameter: Tensor) -> Tensor:

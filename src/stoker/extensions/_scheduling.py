@@ -109,5 +109,8 @@ class StepScheduler(Decider, SimpleExtension):
         self.scheduler.load_state_dict(state["scheduler"])
         self._scores.seen_step = state["seen_step"]
 
+    def _start_afresh(self) -> None:
+        self._scores.seen_step = None  # the scheduler is the user's, and stays as it is
+
     def _decide(self, score: float) -> None:
         self.scheduler.step(*[score] if isinstance(self.scheduler, ReduceLROnPlateau) else [])

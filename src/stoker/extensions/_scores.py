@@ -72,7 +72,10 @@ class Scores:
     def _resembles(self, key: str) -> bool:
         own, other = self.key.split("/"), key.split("/")
         without_group = (own[0], own[-1]) == (other[0], other[-1]) or own == other[1:]
-        return without_group or difflib.SequenceMatcher(None, self.key, key).ratio() >= 0.8
+        # Only the parts that differ count, or all keys of one group would look alike.
+        mine = "/".join(part for part in own if part not in other)
+        theirs = "/".join(part for part in other if part not in own)
+        return without_group or difflib.SequenceMatcher(None, mine, theirs).ratio() >= 0.75
 
 
 class Best(Scores):
@@ -102,7 +105,8 @@ class Best(Scores):
             return False
         status = loop.log.status
         self.value, self.step, self.since = score, status["iterations_done"], 0
-        if not self.min_delta:
+        known = status.get("best", {}).get(self.key)  # another tracker may have a finer min_delta
+        if known is None or known["mode"] != self.mode or sign * (score - known["value"]) > 0:
             in_epoch = status["epochs_done"] + bool(status["batches_in_epoch"])
             entry = {"value": score, "step": self.step, "epoch": in_epoch, "mode": self.mode}
             status["best"] = status.get("best", {}) | {self.key: entry}

@@ -4,12 +4,13 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stoker._basics.modules import load_plain_state_dict, plain_state_dict
 from stoker._history.errors import require_count
 from stoker._training.triggers import SimpleExtension
 from stoker.extensions._scores import Best, Decider
+from stoker.extensions._validation import Validation
 
 
 class FinishAfter(SimpleExtension):
@@ -78,21 +79,21 @@ class EarlyStopping(TrackTheBest):
         self._scores = Best(key, mode, min_delta)
         self.patience = require_count("patience", patience, least=0)
         self.restore_best = restore_best
-        self._best_weights: dict[str, Any] | None = None
-        self._last_weights: dict[str, Any] | None = None
+        self._best_weights: list[dict[str, Any]] | None = None
+        self._last_weights: list[dict[str, Any]] | None = None
 
     def before_training(self) -> None:
         # A second run() goes on from the last weights, which the optimizer's state belongs to.
-        if self._last_weights is not None:
-            load_plain_state_dict(self.main_loop.algorithm.model, self._last_weights)
-            self._last_weights = None
+        self._put(self._last_weights)
+        self._last_weights = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._scores.state_dict(), "weights": self._best_weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._scores.load_state_dict(state["best"]) and state["weights"] is not None:
-            self._best_weights = _on_host(state["weights"])
+        self._last_weights = None
+        if self._scores.load_state_dict(state["best"]):
+            self._best_weights = state["weights"] and list(map(_on_host, state["weights"]))
 
     def _decide(self, score: float) -> None:
         loop, best = self.main_loop, self._scores
@@ -105,10 +106,24 @@ class EarlyStopping(TrackTheBest):
         super()._conclude()
         if self.restore_best and self._best_weights is not None:
             self._last_weights = self._copy_weights()
-            load_plain_state_dict(self.main_loop.algorithm.model, self._best_weights)
+            self._put(self._best_weights)
 
-    def _copy_weights(self) -> dict[str, Any]:
-        return _on_host(plain_state_dict(self.main_loop.algorithm.model))
+    def _models(self) -> list[nn.Module]:
+        """The trained model, and the one that earns the scores if that is another, as an EMA is."""
+        loop = self.main_loop
+        scored = [
+            one._model
+            for one in loop.extensions
+            if isinstance(one, Validation) and self._scores.key.startswith(f"{one.name}/")
+        ]
+        return [loop.algorithm.model, *(model for model in scored if model is not None)]
+
+    def _copy_weights(self) -> list[dict[str, Any]]:
+        return [_on_host(plain_state_dict(model)) for model in self._models()]
+
+    def _put(self, weights: list[dict[str, Any]] | None) -> None:
+        for model, state in zip(self._models(), weights or (), strict=False):
+            load_plain_state_dict(model, state)
 
 
 def _on_host(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from stoker._basics.devices import device_of
-from stoker._history.errors import InvalidValueError
+from stoker._history.errors import InvalidValueError, warn
 from stoker._training.algorithm import Algorithm
 from stoker._training.data.stream import DataStream, require_batches
 from stoker._training.gradient_descent import GradientDescent
@@ -80,6 +80,11 @@ class Validation(SimpleExtension):
         step = loop.log.status["iterations_done"]
         if step == self._scored_step:
             return
+        if not step and any(map(nn.parameter.is_lazy, loop.algorithm.model.parameters())):
+            warn(
+                f"{self.name} runs before the first step, so it initialises the model's lazy "
+                "layers, from other random numbers than training would. Run one batch first."
+            )
         if self._stream is None:
             self._stream = scoring_stream(self.data, loop._life.shard, loop.algorithm._split)
         for key, value in score(self._scorer(), self._stream, self._metrics).items():

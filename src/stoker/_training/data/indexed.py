@@ -70,7 +70,8 @@ class IndexedSource(Source):
                 "loader's workers cannot be saved: a resumed run will draw other numbers. Draw "
                 "from the global generators, which Stoker seeds for each batch."
             )
-        set_epoch(self._loader, epoch)
+        if self.tells_epoch:
+            set_epoch(self._loader, epoch)
         if self.resumable:
             self._attributes.begin()
         self._start = processes.from_main(start) if self._share else start()

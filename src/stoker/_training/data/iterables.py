@@ -38,7 +38,8 @@ class _IteratedSource(Source):
             self.stop_workers()
             if self._persistent and not getattr(self._data, "_initial_iter_for_state_dict", False):
                 shut_down(self._data, getattr(self._data, "_iterator", None))  # left by a peek
-        set_epoch(self._data, epoch)
+        if self.tells_epoch:
+            set_epoch(self._data, epoch)
         self._iterator = shielded_iter(self._data, passes)
 
     def _has_lasting_workers(self) -> bool:

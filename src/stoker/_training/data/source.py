@@ -17,12 +17,14 @@ class Source(ABC):
         generators: the data's own generators; their state is training's random state too.
         resumable: whether a checkpoint may be taken, which is worth some bookkeeping.
         shows_progress: whether a replay says how far it is.
+        tells_epoch: whether to call `set_epoch`. Scoring must not: training may share the dataset.
     """
 
     kind: str
     generators: list[Any]
     resumable = False
     shows_progress = True
+    tells_epoch = True
 
     @abstractmethod
     def begin(self, epoch: int) -> None:

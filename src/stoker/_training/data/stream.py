@@ -60,6 +60,7 @@ class DataStream:
             self.source = (
                 ReplayedSource(data) if state_owner(data) is None else StatefulSource(data)
             )
+        self.source.tells_epoch = training
         self._cuts_loaded = not getattr(self.source, "slices", False)
         self._may_end_unevenly = False  # then each batch costs a message
         self.position: int | None = None

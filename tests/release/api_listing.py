@@ -1,0 +1,100 @@
+"""The public API as text, from which the pinned list and the reference page are made.
+
+After adding to the API, run `python tests/release/api_listing.py` to write both again.
+"""
+
+import importlib
+import inspect
+from pathlib import Path
+
+from stoker._history.stored import StoredRun
+
+MODULES = ["", ".evaluation", ".extensions", ".doctor", ".records", ".trends"]
+PINNED = Path(__file__).with_name("public_api.txt")
+REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"
+_INTRODUCTION = """# API reference
+
+Only the names on this page are public. It is made from the docstrings, by
+`python tests/release/api_listing.py`.
+"""
+
+
+def signature(thing):
+    if inspect.isclass(thing) and not inspect.isfunction(thing.__init__):
+        return ""
+    if not callable(thing):
+        return ""
+    parameters = inspect.signature(thing).parameters.values()
+    bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def members(cls, public):
+    """What `cls` offers that none of its public bases does."""
+    bases = [base for base in cls.__mro__[1:] if base in public]
+    own = [base for base in cls.__mro__ if base.__module__.startswith("stoker")]
+    names = {name for base in own for name in vars(base) if not name.startswith("_")}
+    for name in sorted(names):
+        if not any(hasattr(base, name) for base in bases):
+            yield name, getattr(cls, name)
+
+
+def walk():
+    """`(module, name, thing, members)`; a name that two modules export has members once."""
+    modules = [importlib.import_module(f"stoker{name}") for name in MODULES]
+    named = [(m.__name__, name, getattr(m, name)) for m in modules for name in sorted(m.__all__)]
+    named.append(("stoker", "open_run(...)", StoredRun))
+    public, seen = [thing for *_, thing in named], set()
+    for module, name, thing in sorted(named, key=lambda entry: MODULES.index(entry[0][6:])):
+        first = inspect.isclass(thing) and thing not in seen
+        yield module, name, thing, list(members(thing, public)) if first else []
+        seen.add(thing)
+
+
+def pinned_text():
+    lines = []
+    for module, name, thing, inside in walk():
+        lines += [] if thing is StoredRun else [f"{module}.{name}{signature(thing)}"]
+        lines += [f"{module}.{name}.{member}{signature(value)}" for member, value in inside]
+    return "\n".join(lines) + "\n"
+
+
+def _markdown(docstring):
+    """Google-style sections as lists, and examples as code that is not run."""
+    blocks = []
+    for block in inspect.cleandoc(docstring).split("\n\n"):
+        title, _, body = block.partition("\n")
+        if title in ("Args:", "Attributes:", "Raises:"):
+            items = inspect.cleandoc("\n" + body).replace("\n    ", " ").splitlines()
+            listed = ["- `{}`:{}".format(*item.partition(":")[::2]) for item in items]
+            block = "\n".join([title, "", *listed])
+        elif title == "Example:":
+            block = body
+        blocks.append(block)
+    return "\n\n".join(blocks)
+
+
+def reference_text():
+    parts, current, homes = [_INTRODUCTION.strip()], None, {}
+    for module, name, thing, inside in walk():
+        if module != current:
+            parts.append(f"## `{module}`")
+            current = module
+        if homes.setdefault(thing, module) != module:
+            parts.append(f"### `{name}`\n\nThe same as `{homes[thing]}.{name}`.")
+            continue
+        call = f"`{name}{signature(thing)}`" if thing is not StoredRun else "What `open_run` gives."
+        parts += [f"### `{name}`", call, _markdown(thing.__doc__ or "")]
+        described = [
+            (f"{member}{signature(value)}", inspect.getdoc(value) or "")
+            for member, value in inside
+            if callable(value) or isinstance(value, property)
+        ]
+        rows = [(call, " ".join(doc.split("\n\n")[0].split())) for call, doc in described]
+        parts.append("\n".join(f"- `{call}`{': ' * bool(doc)}{doc}" for call, doc in rows))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+if __name__ == "__main__":
+    PINNED.write_text(pinned_text())
+    REFERENCE.write_text(reference_text())

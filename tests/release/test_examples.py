@@ -1,0 +1,126 @@
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import toys
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from examples import fashion_data
+from stoker import Pipeline, open_run
+from stoker._training.recorder import Recorder
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+HAS_FASHION = Path(os.environ.get("FASHION_MNIST", fashion_data.DEBIAN_FOLDER)).is_dir()
+needs_fashion = pytest.mark.skipif(
+    not HAS_FASHION and not os.environ.get("CI"), reason="needs Fashion-MNIST"
+)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, folder):
+        monkeypatch.setattr(sys, "argv", [name, "--quick", "--run-dir", str(folder)])
+        return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+    return run
+
+
+def interrupt_at(patch, owner, method, call):
+    """A real Ctrl-C, as the method is called for the `call`th time."""
+    original, calls = getattr(owner, method), []
+
+    def counted(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == call:
+            signal.raise_signal(signal.SIGINT)
+        return original(*args, **kwargs)
+
+    patch.setattr(owner, method, counted)
+
+
+def runs_in(folder):
+    return {
+        file.parent.relative_to(folder): open_run(file.parent)
+        for file in folder.rglob("history.db")
+    }
+
+
+def faults(log):
+    return [finding for finding in log.findings if finding.severity != "note"]
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "says"),
+    [
+        pytest.param("fashion_cnn", 8, "Test accuracy", marks=needs_fashion),
+        pytest.param("mean_teacher", 14, "of the teacher", marks=needs_fashion),
+        pytest.param("autoencoders", 6, "Test ELBO", marks=needs_fashion),
+        pytest.param("gan", 6, "distance", marks=needs_fashion),
+        ("lora", 3, "sample: A class definition"),
+        ("sweep", 50, "Best validation error"),
+        ("broken_model", 50, "Mended: 0 findings"),
+    ],
+)
+def test_an_example_runs_without_alarm_and_resumes_exactly(name, step, says, run, tmp_path, capsys):
+    run(name, tmp_path / "whole")
+    assert says in capsys.readouterr().out
+    with pytest.MonkeyPatch.context() as patch:
+        interrupt_at(patch, Recorder, "add", step)
+        with pytest.raises(KeyboardInterrupt):
+            run(name, tmp_path / "broken")
+    run(name, tmp_path / "broken")
+
+    whole, resumed = runs_in(tmp_path / "whole"), runs_in(tmp_path / "broken")
+    assert whole.keys() == resumed.keys() != set()
+    for folder, log in whole.items():
+        pair = (log, resumed[folder])
+        assert faults(log) == []
+        pd.testing.assert_frame_equal(
+            *(one.to_pandas().filter(regex="^(?!time/)") for one in pair), check_exact=True
+        )
+        newest = (max(one.run_dir.glob("checkpoints/step-*/model.safetensors")) for one in pair)
+        assert toys.same_weights(*map(load_file, newest))
+    if name == "autoencoders":
+        records = pd.read_hdf(tmp_path / "whole" / "records.h5", "fashion/vae/CostRecord")
+        assert len(records) == 2
+
+
+def test_the_doctor_names_the_three_planted_bugs(run, tmp_path, capsys):
+    run("broken_model", tmp_path)
+    output = capsys.readouterr().out
+    assert all(
+        c in output for c in ("unregistered-parameter", "double-activation", "not-optimized")
+    )
+
+
+def test_the_hand_written_loop_resumes_and_reaches_tensorboard(run, tmp_path):
+    whole = run("own_loop", tmp_path / "whole")["model"]
+    with pytest.MonkeyPatch.context() as patch:
+        interrupt_at(patch, Pipeline, "forward", 80)
+        with pytest.raises(KeyboardInterrupt):
+            run("own_loop", tmp_path / "broken")
+    assert toys.same_weights(whole, run("own_loop", tmp_path / "broken")["model"])
+    events = EventAccumulator(str(tmp_path / "broken")).Reload()
+    assert [event.step for event in events.Scalars("metric/accuracy")] == [1, 2]
+
+
+@needs_fashion
+def test_the_gan_runs_under_torchrun_without_alarm(tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    script = [EXAMPLES / "gan.py", "--quick", "--run-dir", tmp_path]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(
+        [*launch, "--local-addr=127.0.0.1", *script], check=True, timeout=120, env=environment
+    )
+    log = open_run(tmp_path)
+    assert (log.status["state"], log.status["iterations_done"], faults(log)) == ("finished", 8, [])
+    assert torch.tensor(log.series("distance").values).diff().sum() < 0

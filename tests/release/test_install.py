@@ -1,0 +1,61 @@
+"""The package as users get it. Its dependencies come from this environment, to save time."""
+
+import os
+import re
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+EXTRAS = ("pandas", "pyarrow", "tables", "tensorboard", "plotly", "starlette", "uvicorn")
+WITHOUT_EXTRAS = f"""
+import sys
+sys.modules.update(dict.fromkeys({EXTRAS}))
+import stoker, torch
+assert stoker.__file__.startswith(sys.argv[1])
+model = torch.nn.Linear(2, 1)
+pipeline = stoker.Pipeline(model, stoker.evaluation.Regression())
+algorithm = stoker.GradientDescent(pipeline, torch.optim.SGD(model.parameters()))
+for epochs in (1, 2):
+    log = stoker.fit(algorithm, [(torch.ones(3, 2), torch.ones(3))], epochs=epochs, run_dir="bare")
+for needy in (log.to_pandas, stoker.extensions.TensorBoard):
+    try:
+        needy()
+    except ImportError as error:
+        print(error)
+"""
+
+
+def call(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_trains_shows_and_serves_outside_the_checkout(source, tmp_path):
+    pip, site = [sys.executable, "-m", "pip", "-q"], tmp_path / "site"
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        call(*pip, "wheel", "--no-deps", "-w", tmp_path, ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    call(*pip, "install", "--no-deps", "--target", site, package)
+    assert (site / "stoker" / "py.typed").exists()
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+
+    quickstart = re.sub(r"epochs=\d+", "epochs=1", (ROOT / "examples" / "digits.py").read_text())
+    assert "Validation accuracy" in call(sys.executable, "-c", quickstart, **outside)
+    assert "finished" in call(site / "bin" / "stoker", "show", "runs/digits", **outside)
+    view = [site / "bin" / "stoker", "view", "runs", "--port", "0"]
+    with subprocess.Popen(view, stdout=subprocess.PIPE, text=True, **outside) as server:
+        try:
+            address = re.search(r"http://127\.0\.0\.1:\d+/?", server.stdout.readline())[0]
+            browser = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            assert b"<title>" in browser.open(address, timeout=20).read()
+        finally:
+            server.terminate()
+
+    if source == "wheel":
+        output = call(sys.executable, "-c", WITHOUT_EXTRAS, site, **outside)
+        assert re.search("Resumed.*'export' extra.*'tensorboard' extra", output, re.DOTALL)
