@@ -7,7 +7,14 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import SGD, Adam, lr_scheduler
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    random_split,
+)
 
 from benchmarks.doctor.cases import Run, fault, rank
 from benchmarks.doctor.data import (
@@ -356,6 +363,13 @@ def validation_cut_from_training():
     return Run(
         descent(mlp()), loader(x[:1500], y[:1500]), loader(x[1400:], y[1400:]), thorough=True
     )
+
+
+@fault("validation-leak")
+def oversampled_before_the_split():
+    data = TensorDataset(*(torch.cat([one[:400]] * 2) for one in digits()))
+    train, valid = (DataLoader(part, 32) for part in random_split(data, [0.8, 0.2]))
+    return Run(descent(mlp()), train, valid, thorough=True)
 
 
 class Noisy(Dataset):

@@ -66,6 +66,11 @@ def slow_plain_sgd():
 
 
 @healthy
+def slow_start_of_a_deeper_model():
+    return on_digits(descent(mlp(64, 64, 64, 10), lr=0.01, optimizer=SGD), steps=300)
+
+
+@healthy
 def batches_of_two():
     return Run(descent(mlp()), *loaders(*digits(), size=2), steps=1500, thorough=True)
 

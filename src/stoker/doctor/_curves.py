@@ -34,7 +34,10 @@ class LossCurve:
         block, self.block = self.block, []
         values = sorted([loss for _, loss in block])
         if self.start is None:
-            self.start = statistics.median([loss for _, loss in block[:3]])
+            losses = [loss for _, loss in block]
+            self.start = statistics.median(losses[:3])
+            if min(losses[5:], default=0) > 5 * max(losses[:3]) > 0:  # it rose from the outset
+                self.best, self.best_spread = self.start, 4 * self.start
         self._add_mean(sum(values) / len(values))
         found = self._follow_rise(block[0][0], values, self.start)
         self._look_for_spike(block, values[-1], self.start)
@@ -78,7 +81,7 @@ class LossCurve:
         median = values[len(values) // 2]
         if median < self.best and len(values) == BLOCK:
             self.best, self.best_spread = median, values[-2] - values[1]
-        best, spread = (self.best, self.best_spread) if self.best < 3 * start else (start, 0.0)
+        best, spread = self.best, self.best_spread
         if values[len(values) // 5] <= best + max(0.7 * (start - best), 0.5 * abs(best), spread):
             self.risen = []
         elif len(self.risen) <= 3:

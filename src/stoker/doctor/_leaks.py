@@ -20,8 +20,14 @@ from stoker.doctor._trace import Call, Guard, Trace, Tracer, UncheckableError, c
 Leaks = Callable[[Tensor, Tensor], bool]
 
 
+def _open_trace(patient: Patient) -> Trace:
+    if isinstance(patient.model, torch.jit.ScriptModule):
+        raise UncheckableError("a scripted model cannot be seen into. Examine the plain one.")
+    return patient._trace
+
+
 def eval_mode(patient: Patient) -> Iterator[Finding]:
-    trace, anatomy = patient._trace, patient._anatomy
+    trace, anatomy = _open_trace(patient), patient._anatomy
     for call in trace.calls:
         learns = any(is_within(name, call.name) for name, g in trace.gradients.items() if g)
         if learns and (found := left_in_eval(patient, trace, call.name)):
@@ -71,7 +77,7 @@ def _minds_its_mode(module: nn.Module) -> bool:
 
 def batch_mixing(patient: Patient) -> Finding | None:
     """Give half the examples the others' values, and see whether the others' outputs move."""
-    trace, size = patient._trace, _batch_size(patient)
+    trace, size = _open_trace(patient), _batch_size(patient)
     for call in trace.calls:
         inputs = tensors_of(call.arguments)
         if not inputs or _is_meant_to_mix(call, inputs):
@@ -172,7 +178,7 @@ def _moves_others(first: Tensor, second: Tensor, changed: Tensor) -> bool:
 
 def future_leak(patient: Patient) -> Finding | None:
     """Change a sequence's second half, and see whether predictions in its first half move."""
-    trace = patient._trace
+    trace = _open_trace(patient)
     candidates = (
         (call, tokens, axis, counted)
         for call in trace.calls

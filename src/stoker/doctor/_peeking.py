@@ -51,9 +51,10 @@ def peek(data: Any, count: int, *, rows: int | None = None, in_use: bool = False
         return [data[index] for index in _spread(len(data), count)]
     if (order := _plain_order(data)) is not None:
         size, length = data.batch_sampler.batch_size, len(data.dataset)
-        taken = min(size, rows or size, length)
+        if not (taken := min(size, rows or size, length)):
+            return []
         with rewound(data):
-            starts = [index * size for index in _spread(max(1, length // size), count)]
+            starts = [index * taken for index in _spread(length // taken, count)]
             picks = [list(range(start, start + taken)) for start in starts]
             if order is RandomSampler:
                 picks = [random.sample(range(length), taken) for _ in starts]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from stoker._basics import randomness, trees
+from stoker._basics import trees
 from stoker._history.findings import Finding
 from stoker._training.data.generators import private_generators
 from stoker.doctor._patient import Patient, finding
@@ -22,22 +22,28 @@ _MOST_BATCHES = 5_000
 def validation_leak(patient: Patient) -> Finding | None:
     if patient._valid is None:
         return None
-    train, valid = _origins(patient._train), _origins(patient._valid)
-    if not (train and valid and train[0][0] == valid[0][0]):
-        train, valid = (list(itertools.chain(*_scan(d))) for d in (patient._train, patient._valid))
-    known = set(train)
-    shared = sum(example in known for example in valid)
+    train, valid = (list(itertools.chain(*_scan(d))) for d in (patient._train, patient._valid))
     # Inputs with few possible values repeat by nature, within the training data as well.
-    natural = sum(n for n in collections.Counter(train).values() if n > 1) / len(train)
-    if shared < 5 or shared / len(valid) <= 0.04 + 1.25 * natural:
-        return None
+    repeated = sum(n for n in collections.Counter(train).values() if n > 1) / len(train)
+    main = max(tensors_of(patient.batch), key=Tensor.numel)
+    natural = 0 if main.is_floating_point() and len(main.unique()) > 16 else repeated
+    shared, count = _overlap(train, valid), len(valid)
+    if shared < 5 or shared / count <= 0.04 + 1.25 * natural:
+        train, valid = _origins(patient._train), _origins(patient._valid)
+        shared, count = _overlap(train, valid), len(valid)
+        if shared < 5:
+            return None
     return finding(
         "validation-leak",
         None,
-        f"{shared} of the {len(valid)} validation examples ({shared / len(valid):.0%}) also occur "
+        f"{shared} of the {count} validation examples ({shared / count:.0%}) also occur "
         "in the training data, so the validation scores will flatter the model.",
         "Split the data once, before any copying or augmentation, and remove duplicates first.",
     )
+
+
+def _overlap(train: list[Any], valid: list[Any]) -> int:
+    return sum(map(set(train).__contains__, valid))
 
 
 def _origins(loader: Any) -> list[Any]:
@@ -70,7 +76,7 @@ def duplicate_batches(patient: Patient) -> Finding | None:
         )
     elif streams and copies > 0.9 * workers and _scan_alone_is_unique(data):
         message = f"Each example comes {copies:.1f} times in one epoch, with {workers} workers."
-    elif workers > 1 and data.worker_init_fn is None and _draws_privately(data):
+    elif workers > 1 and _workers_draw_alike(data):
         message = (
             f"The dataset draws from a random generator of its own, and each of the {workers} "
             "workers gets a copy in the same state, so they repeat each other's augmentation."
@@ -85,15 +91,21 @@ def _scan_alone_is_unique(data: Any) -> bool:
     return len(set(examples)) > 0.8 * len(examples)
 
 
-def _draws_privately(loader: Any) -> bool:
-    generators = private_generators(loader.dataset, loader.collate_fn)
-    if not generators or isinstance(loader.dataset, IterableDataset):
+def _workers_draw_alike(loader: Any) -> bool:
+    """Whether the same examples differ when read twice, but not when two workers read them."""
+    dataset, collate = loader.dataset, loader.collate_fn
+    # Stoker seeds the global generators for each batch, so only private ones can be at fault.
+    if isinstance(dataset, IterableDataset) or not private_generators(dataset, collate):
         return False
     with rewound(loader):
-        before = [generator.get_state() for generator in generators]
-        next(iter(twin_of(loader, workers=False)))
-        after = [generator.get_state() for generator in generators]
-    return not all(map(randomness.is_same, before, after))
+        twice = {"batch_sampler": [list(range(min(8, len(dataset))))] * 2, "collate_fn": collate}
+        workers = {
+            name: getattr(loader, name) for name in ("worker_init_fn", "multiprocessing_context")
+        }
+        if len(set(map(trees.fingerprint, DataLoader(dataset, **twice)))) == 1:
+            return False
+        apart = DataLoader(dataset, num_workers=2, **twice, **workers)
+        return len(set(map(trees.fingerprint, apart))) == 1
 
 
 def _scan(data: Any) -> list[list[int]]:

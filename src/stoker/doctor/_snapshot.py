@@ -108,7 +108,8 @@ class Snapshot:
             namespace[name] = value
         for alias, values in self._copies:
             if isinstance(alias, np.ndarray):
-                alias[...] = values
+                if alias.tobytes() != values.tobytes():  # it may be a file
+                    alias[...] = values
             elif not torch.equal(alias, values):
                 alias.copy_(values)
         for leaf, alias, gradient, trainable in self._leaves.values():

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,34 +38,43 @@ def not_learning(patient: Patient, curve: LossCurve, step: int) -> Finding | Non
     stalled = step >= 200 and level > curve.start - 0.1 * abs(curve.start)
     if not (flat or stalled):
         return None
+    given = supervised(patient._forward_trace, patient.batch)
+    if any(one.loss < 0.5 * min(one.mismatched, one.guess) for one in given):
+        return None
     fix = (
         "Check that the targets belong to the inputs and that the inputs reach the output, then "
         "try other learning rates. `examine(..., thorough=True)` tries that for you."
     )
     course = f"In {step} steps the loss has gone from {curve.start:.3g} to {level:.3g}"
-    loss, mismatched, guess = _totals(patient, patient._batches(4))
-    if not mismatched:
+    if not (score := _score(patient, patient._batches(4))):
         idle = flat and level > curve.start - 0.02 * abs(curve.start)
         return finding("not-learning", None, f"{course}.", fix, "note") if idle else None
-    data, guessing = "training", flat and loss > min(0.97 * mismatched, guess)
-    if stalled and not guessing and loss > 0.9 * guess:  # it may only be learning by heart
+    data, guessing = "training", flat and score.loss > min(0.97 * score.mismatched, score.guess)
+    if stalled and not guessing and score.loss > 0.9 * score.guess:  # it may be learning by heart
         if patient._valid is not None:
-            batches = peek(patient._valid, 8, rows=trees.count_examples(patient.batch))
-            data, (loss, mismatched, guess) = "validation", _totals(patient, batches)
-        guessing = loss > 0.995 * guess and loss > 0.985 * mismatched > 0
+            batches = peek(patient._valid, 12, rows=trees.count_examples(patient.batch))
+            data, score = "validation", _score(patient, batches) or score
+        chance = max(0.004 * score.loss, min(0.03 * score.loss, 2.5 * score.noise))
+        guessing = score.loss > 0.995 * score.guess and score.mismatched - score.loss < chance
     if not guessing:
         return None
     return finding(
         "not-learning",
         None,
         f"{course}, and the model does no better than guessing: on {data} data it scores "
-        f"{loss:.3g} with the right targets and {mismatched:.3g} with other examples' targets.",
+        f"{score.loss:.3g} with the right targets and {score.mismatched:.3g} with other examples'.",
         fix,
     )
 
 
-def _totals(patient: Patient, batches: Sequence[Any]) -> list[float]:
-    """The mean of the loss, the loss with swapped targets, and a guess's; zeros if unknown."""
+class _Score(NamedTuple):
+    loss: float
+    mismatched: float
+    guess: float
+    noise: float  # the standard error of the first two's difference
+
+
+def _score(patient: Patient, batches: Sequence[Any]) -> _Score | None:
     rows = []
     for batch in batches:
         trace = patient._rehearse(batch, backward=False)
@@ -73,7 +82,11 @@ def _totals(patient: Patient, batches: Sequence[Any]) -> list[float]:
         for one in given or trace.comparisons:
             if math.isfinite(one.mismatched):
                 rows.append((one.loss, one.mismatched, one.guess if given else one.mismatched))
-    return [statistics.fmean(column) for column in zip(*rows, strict=True)] or [0.0] * 3
+    if not rows:
+        return None
+    loss, mismatched, guess = map(statistics.fmean, zip(*rows, strict=True))
+    noise = statistics.pstdev([row[1] - row[0] for row in rows]) / math.sqrt(len(rows))
+    return _Score(loss, mismatched, guess, noise)
 
 
 def sample_narrow_weights(anatomy: Anatomy) -> dict[Tensor, Tensor]:
