@@ -257,7 +257,7 @@ def test_findings_survive_a_crash_and_resume(tmp_path, crash):
         calls = []
 
         def evaluate(model, batch):
-            spike = 30 * (loop_step() == 43)
+            spike = 300 * (loop_step() == 43)
             return F.cross_entropy(model(batch[0]), batch[1]) + spike, {}, None
 
         class Finder(TrainingExtension):

@@ -19,6 +19,7 @@ class LossCurve:
     """The batch losses, judged a block at a time so that a step costs one `append`."""
 
     block: list[tuple[int, float]] = field(default_factory=list)
+    few_examples: bool = False  # in a batch, so that one hard example can make a spike
     start: float | None = None
     baseline: list[float] = field(default_factory=list)  # recent losses, without spikes
     highest: float = -math.inf  # of all but the spikes
@@ -137,6 +138,9 @@ class LossCurve:
             f"The loss jumped to {loss:.3g} at step {step}, from about {usual:.3g} just before.",
             "Look at that step's batch for corrupt inputs or targets. If it is sound, lower the "
             "learning rate or set `clip_norm`.",
+            "note"
+            if self.few_examples and loss - usual < 20 * (self.highest - usual)
+            else "warning",
         )
         return [replace(found, step=step)]
 

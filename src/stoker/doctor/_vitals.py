@@ -49,7 +49,8 @@ def not_learning(patient: Patient, curve: LossCurve, step: int) -> Finding | Non
     if not (score := _score(patient, patient._batches(4))):
         idle = flat and level > curve.start - 0.02 * abs(curve.start)
         return finding("not-learning", None, f"{course}.", fix, "note") if idle else None
-    data, guessing = "training", flat and score.loss > min(0.97 * score.mismatched, score.guess)
+    share = 0.8 if score.loss > score.guess else 0.97  # an untrained model may be right by chance
+    data, guessing = "training", flat and score.loss > share * score.mismatched
     if stalled and not guessing and score.loss > 0.9 * score.guess:  # it may be learning by heart
         if patient._valid is not None:
             batches = peek(patient._valid, 12, rows=trees.count_examples(patient.batch))

@@ -73,7 +73,12 @@ class Watch:
 
     def before_training(self) -> None:
         self.due, self._timed = 0, None
-        self._ends_short = _may_end_short(self.loop.data)
+        data = self.loop.data
+        size = getattr(data, "batch_size", None)
+        if type(data) in (list, tuple) and data:
+            size = trees.count_examples(data[0])  # type: ignore[index]
+        self.curve.few_examples = isinstance(size, int) and size < 16
+        self._ends_short = _may_end_short(data)
         # Scanning the data is safe only while no epoch is under way.
         scans = self._plan.thorough and not (self.loop.log._step or self.notes.examined)
         if (
