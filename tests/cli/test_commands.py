@@ -97,7 +97,7 @@ def test_the_json_shapes_are_fixed(runs, stoker):
 def test_best_follows_the_tracker_and_is_not_guessed(tmp_path, stoker):
     tracked = {"valid/metric/odd": {"mode": "max"}}
     with writing(tmp_path / "a") as log:
-        log.status["best"] = tracked
+        log.status["best_scores"] = tracked
         for value in (1.0, 3.0, math.inf, 2.0):
             add_epoch(log, {"valid/metric/odd": value, "valid/metric/unknown": value})
     scores = stoker("show", "a", "--json").json["scores"]

@@ -10,16 +10,20 @@ from pathlib import Path
 from stoker._history.stored import StoredRun
 
 MODULES = ["", ".evaluation", ".extensions", ".doctor", ".records", ".trends"]
+MADE_BY_STOKER = ("Log", "NonFiniteError", "Patient", "Report")  # their constructors are private
 PINNED = Path(__file__).with_name("public_api.txt")
 REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"
 _INTRODUCTION = """# API reference
 
-Only the names on this page are public. It is made from the docstrings, by
+Only the names on this page are public. A class that is shown without parentheses takes no
+arguments, or is made only by Stoker. The page is made from the docstrings, by
 `python tests/release/api_listing.py`.
 """
 
 
 def signature(thing):
+    if getattr(thing, "__name__", None) in MADE_BY_STOKER:
+        return ""
     if inspect.isclass(thing) and not inspect.isfunction(thing.__init__):
         return ""
     if not callable(thing):

@@ -30,7 +30,7 @@ def test_the_quickstart_is_the_demo_and_reaches_97_percent(tmp_path, monkeypatch
     assert [finding for finding in log.findings if finding.severity != "note"] == []
 
 
-@pytest.mark.parametrize("page", filter(code_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_blocks, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs_after_the_quickstart(page, tmp_path, monkeypatch):
     quickstart, shortened = re.subn(r"epochs=\d+", "epochs=2", code_blocks(README)[0])
     assert shortened == 1

@@ -230,7 +230,7 @@ def test_the_doctor_changes_nothing_and_starts_no_trials(monkeypatch):
     for doctor in (False, True):
         algorithm = descent(convolutions(nn.Dropout(0.2)), tune=True)
         monkeypatch.setattr(
-            tuner.Tuner, "_report", lambda t, a=algorithm: (steps.append(a._step), report(t))
+            tuner.Tuner, "_report", lambda t, a=algorithm: (steps.append(a._step_number), report(t))
         )
         fit(algorithm, images(8, 8, 8), epochs=1, progress=False, doctor=doctor)
         ends.append(state_of(algorithm))

@@ -35,7 +35,7 @@ def summarize(history: History) -> Summary:
         "epoch": int(status["epochs_done"]),
         "progress": _progress(status),
         "seconds": float(clock[0][0]) if clock else None,
-        "scores": _scores(history, status.get("best") or {}),
+        "scores": _scores(history, status.get("best_scores") or {}),
         "settings": _settings(history),
         "finding_counts": {severity: counts.get(severity, 0) for severity in SEVERITIES},
     }

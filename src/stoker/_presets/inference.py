@@ -45,7 +45,7 @@ def evaluate(
             "For a model's outputs alone, use predict."
         )
     if isinstance(pipeline, Algorithm):
-        with _reading("evaluate", data, shard, local, pipeline._split) as stream:
+        with _reading("evaluate", data, shard, local, pipeline._split_batch) as stream:
             return score(pipeline, stream, checked_metrics(metrics))
     split = functools.partial(pipeline._ask, "split")
     with _reading("evaluate", data, shard, local, split) as stream:

@@ -65,38 +65,43 @@ class Algorithm(ABC):
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Eval mode and no gradients; afterwards each submodule has its own mode again."""
-        return modules.evaluating(self._find(nn.Module).values())
+        return modules.evaluating(self._find_parts(nn.Module).values())
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: _state_of(part) for name, part in (*self._parts(), *self._loose_parameters())}
+        return {
+            name: _state_of(part)
+            for name, part in (*self._stateful_parts(), *self._loose_parameters())
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, part in (*self._parts(), *self._loose_parameters()):
+        for name, part in (*self._stateful_parts(), *self._loose_parameters()):
             if name in state:
                 _load_into(part, state[name])
 
-    def _split(self, batch: Any, parts: int) -> list[Any]:
+    def _split_batch(self, batch: Any, parts: int) -> list[Any]:
         return trees.split(batch, parts)
 
-    def _parts(self) -> Iterator[tuple[str, Any]]:
+    def _stateful_parts(self) -> Iterator[tuple[str, Any]]:
         """The attributes that have state, by name."""
         for name, value in vars(self).items():
             yield from _stateful(name, value)
 
     def _loose_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """What an optimizer trains outside the modules, such as an evaluator's own layer."""
-        held = {one for module in self._find(nn.Module).values() for one in module.parameters()}
-        for name, part in self._parts():
+        held = {
+            one for module in self._find_parts(nn.Module).values() for one in module.parameters()
+        }
+        for name, part in self._stateful_parts():
             if isinstance(part, torch.optim.Optimizer):
                 for index, parameter in enumerate(parameters_of(part)):
                     if parameter not in held:
                         yield f"{name}.parameter.{index}", parameter
 
-    def _find(self, kind: type[T]) -> dict[str, T]:
+    def _find_parts(self, kind: type[T]) -> dict[str, T]:
         """Each part of one kind by its dotted path, in nested algorithms too; `self` is `""`."""
         found: dict[str, T] = {"": self} if isinstance(self, kind) else {}
-        for name, part in self._parts():
-            inner = part._find(kind) if isinstance(part, Algorithm) else {"": part}
+        for name, part in self._stateful_parts():
+            inner = part._find_parts(kind) if isinstance(part, Algorithm) else {"": part}
             for path, one in inner.items():
                 if isinstance(one, kind) and all(one is not seen for seen in found.values()):
                     found[f"{name}.{path}".rstrip(".")] = one
@@ -111,7 +116,7 @@ class Algorithm(ABC):
                 return object.__getattribute__(self, name)
             models = {
                 path.replace(".", "_"): part.model if isinstance(part, Algorithm) else part
-                for path, part in self._parts()
+                for path, part in self._stateful_parts()
                 if isinstance(part, Algorithm | nn.Module)
             }
             if len(models) == 1:

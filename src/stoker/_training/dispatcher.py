@@ -59,7 +59,7 @@ class Dispatcher:
             name = extension.name + (f"#{repeat}" if repeat > 1 else "")
             self.named[name] = extension
             extension.main_loop = self._loop
-            extension._watch = functools.partial(self.watching, name)
+            extension._random_shield = functools.partial(self.watching, name)
         self.refresh()
 
     def active(self) -> list[tuple[str, TrainingExtension]]:
@@ -74,7 +74,7 @@ class Dispatcher:
         for name, extension in self.active():
             self._loop.profile["extensions"].setdefault(name, 0.0)
             for callback, handlers in self._handlers.items():
-                if wanted := extension._handler(callback):
+                if wanted := extension._handler_for(callback):
                     handler, may_draw = wanted
                     if may_draw:
                         handler = self.watching(name, callback)(handler)

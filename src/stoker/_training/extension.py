@@ -49,13 +49,13 @@ class TrainingExtension:
     _leads_stage: ClassVar[bool] = False  # it changes what the others of its stage measure
 
     # Defaults stand here, so that a subclass need not call __init__.
-    _name: str | None = None
+    _given_name: str | None = None
     _main_loop: "MainLoop | None" = None
     _first_state: dict[str, Any] | None = None
-    _watch: Callable[[str], AbstractContextManager[Any]] | None = None
+    _random_shield: Callable[[str], AbstractContextManager[Any]] | None = None
 
     def __init__(self, name: str | None = None) -> None:
-        self._name = name
+        self._given_name = name
 
     def __init_subclass__(cls) -> None:
         for name, member in vars(cls).items():
@@ -64,11 +64,11 @@ class TrainingExtension:
 
     @property
     def name(self) -> str:
-        return self._name or type(self).__name__
+        return self._given_name or type(self).__name__
 
     @name.setter
     def name(self, name: str) -> None:
-        self._name = name
+        self._given_name = name
 
     @property
     def main_loop(self) -> "MainLoop":
@@ -140,7 +140,7 @@ class TrainingExtension:
         own = getattr(self, method)
         return getattr(own, "__func__", own) is not getattr(TrainingExtension, method)
 
-    def _handler(self, callback: str) -> tuple[Callable[..., None], bool] | None:
+    def _handler_for(self, callback: str) -> tuple[Callable[..., None], bool] | None:
         """What the loop should call, if anything, and whether that may draw random numbers."""
         if self._overrides("dispatch"):
             return lambda *args: self.dispatch(callback, *args), True
@@ -151,16 +151,16 @@ class TrainingExtension:
 
     def _watching(self, callback: str) -> AbstractContextManager[Any]:
         """Shields training's random state, around code of the user's that a built-in runs."""
-        return self._watch(callback) if self._watch else nullcontext()
+        return self._random_shield(callback) if self._random_shield else nullcontext()
 
-    def _conclude(self) -> None:
+    def _after_last_checkpoint(self) -> None:
         """After the final checkpoint of a run that has finished."""
 
-    def _close(self) -> None:
+    def _release_run(self) -> None:
         """Last of all, however the run ends."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_main_loop", "_watch")}
+        return {k: v for k, v in vars(self).items() if k not in ("_main_loop", "_random_shield")}
 
 
 def is_built_in(code: Any) -> bool:

@@ -98,7 +98,7 @@ class GradientDescent(Algorithm):
         self._buffers = finite.Buffers(pipeline.model)
         self._replicas = Replicas()
         # The main loop sets these two before each batch.
-        self._step = 0
+        self._step_number = 0
         self._standing_in = False  # this process has no example of its own in the batch
         # Watchers get the unscaled, unclipped gradients, and each step that is undone.
         self._before_update: list[Callable[[GradientDescent], None]] = []
@@ -158,11 +158,11 @@ class GradientDescent(Algorithm):
         super().load_state_dict(state)
         self.skipped_steps = state["skipped_steps"]
 
-    def _split(self, batch: Any, parts: int) -> list[Any]:
+    def _split_batch(self, batch: Any, parts: int) -> list[Any]:
         return list(self.pipeline._ask("split", batch, parts))
 
     def _when(self) -> str:
-        return f"Step {self._step}" if self._step else "This step"
+        return f"Step {self._step_number}" if self._step_number else "This step"
 
     def _scaled(self, loss: Tensor) -> Tensor:
         if not loss.requires_grad:
@@ -195,7 +195,7 @@ class GradientDescent(Algorithm):
             error = NonFiniteError(
                 f"{self._when()}: {fault} is not finite. The step was undone. Check the "
                 "data and the learning rate, or pass on_nonfinite='skip' to go on past such steps.",
-                self._step,
+                self._step_number,
                 batch,
                 random_state,
             )

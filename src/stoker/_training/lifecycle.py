@@ -65,7 +65,7 @@ class Lifecycle:
             self._prepare()
             stack.callback(self._release)
             for _, extension in self._loop._dispatcher.active():
-                stack.callback(extension._close)
+                stack.callback(extension._release_run)
             if self.keeper:
                 self.keeper.open()  # a refusal here leaves the folder as it was
             stack.enter_context(self.signals)
@@ -113,12 +113,12 @@ class Lifecycle:
     def _prepare(self) -> None:
         loop, algorithm = self._loop, self._loop.algorithm
         processes.join()
-        modules = list(algorithm._find(nn.Module).values())
+        modules = list(algorithm._find_parts(nn.Module).values())
         if processes.count() > 1:
             _require_reduced_gradients(algorithm, modules)
         replicas.prepare(modules)
         if not hasattr(self, "stream") or self.stream.data is not loop.data:
-            share = Share(algorithm._split, fewest_examples(modules))
+            share = Share(algorithm._split_batch, fewest_examples(modules))
             self.stream = DataStream(loop.data, self.shard, share, training=True)
         self.stream.source.resumable = self.keeper is not None
         self.stream.source.shows_progress = not self.quiet
@@ -166,7 +166,7 @@ class Lifecycle:
         self.flush(final=True)  # before the last checkpoint, which holds what on_row has seen
         loop._dispatcher.call("after_training", stages=STAGES[-1:])
         for _, extension in loop._dispatcher.active():
-            extension._conclude()
+            extension._after_last_checkpoint()
         self._end("finished")
 
     def _fail(self, error: BaseException) -> None:
@@ -206,7 +206,7 @@ class Lifecycle:
 
 def _require_reduced_gradients(algorithm: Any, modules: list[nn.Module]) -> None:
     wrapped = any(isinstance(m, DistributedDataParallel) for one in modules for m in one.modules())
-    if not modules or algorithm._find(GradientDescent):
+    if not modules or algorithm._find_parts(GradientDescent):
         return
     if not wrapped:
         raise InvalidTypeError(

@@ -1,8 +1,9 @@
 """Running a model once more, eagerly and on this process alone, so that it leaves no trace."""
 
 import functools
+import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,36 +11,38 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from stoker._basics import processes, randomness, trees
+from stoker._basics import processes, trees
 from stoker._history.errors import InvalidStateError
+from stoker._training.undo import Snapshot
 
 _UNDECLARED = ("running_mean", "running_var")  # BatchNorm's kernels write to them all the same
 
 
 @contextmanager
-def rehearsing(root: nn.Module) -> Iterator[None]:
-    """Afterwards, tensors, generators and the attributes of `root`'s modules are as they were."""
+def aside(snapshot: Snapshot, modules: Iterable[nn.Module]) -> Iterator[None]:
+    """A block that runs eagerly and alone, after which the snapshot is put back."""
     with ExitStack() as stack:
-        stack.enter_context(randomness.preserved())
         stack.enter_context(processes.alone())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # A real step could pick up casts of the weights that were cached without their gradients.
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        for module in root.modules():
-            _lend_attributes(module, stack)
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(snapshot)
+        for module in modules:  # the snapshot takes these attributes away again
             if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-                vars(module)["forward"] = module.module
+                vars(module)["forward"] = module.module.__call__
             elif isinstance(module, nn.SyncBatchNorm):
                 plain = nn.modules.batchnorm._BatchNorm.forward
                 vars(module)["forward"] = functools.partial(plain, module)
-        evaluator = getattr(root, "evaluator", None)
-        if hasattr(evaluator, "__dict__"):
-            _lend_attributes(evaluator, stack)
-        for tensor in filter(is_dense, (*root.parameters(), *root.buffers())):
-            stack.callback(_point_back, tensor, tensor.data)
-        journal = _Journal(stack.enter_context(ExitStack()))
-        with journal:
+        yield
+
+
+@contextmanager
+def rehearsing(root: nn.Module) -> Iterator[None]:
+    """`aside`, for a pass through `root` whose writes nothing else watches for."""
+    with aside(Snapshot(root), root.modules()), ExitStack() as undo:
+        # A real step could pick up casts of the weights that were cached without their gradients.
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        with _Journal(undo):
             yield
 
 
@@ -64,19 +67,6 @@ def written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         if (argument.alias_info and argument.alias_info.is_write) or argument.name in _UNDECLARED
     ]
     return list(filter(is_dense, trees.leaves(targets)))
-
-
-def _lend_attributes(owner: Any, stack: ExitStack) -> None:
-    attributes = vars(owner)
-    stack.callback(attributes.update, dict(attributes))
-    stack.callback(attributes.clear)
-    attributes.update({k: v.copy() for k, v in attributes.items() if type(v) in (list, dict)})
-
-
-def _point_back(tensor: Tensor, data: Tensor) -> None:
-    """Undo `tensor.data = ...`, which is no operation that the journal could see."""
-    if (tensor.data_ptr(), tensor.shape) != (data.data_ptr(), data.shape):
-        tensor.data = data
 
 
 class _Journal(TorchDispatchMode):

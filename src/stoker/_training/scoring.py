@@ -59,7 +59,7 @@ def score(
         pipeline = scorer.pipeline if isinstance(scorer, GradientDescent) else None  # type: ignore[assignment]
         evaluate, weigh = scorer.evaluate_batch, scorer.weight
         mode, device = scorer.evaluating(), device_of(scorer.model)
-        modules = list(scorer._find(nn.Module).values())
+        modules = list(scorer._find_parts(nn.Module).values())
     aggregator, measured = Aggregator(), Metrics(metrics, device)
     with mode, replicas.reading(modules), randomness.preserved(stream.source.generators):
         for batch in stream.one_pass():

@@ -1,5 +1,7 @@
 """Handing one batch to the algorithm, and its results to the recorder."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -17,22 +19,29 @@ class Stepper:
     def __init__(self, algorithm: Algorithm, recorder: Recorder, status: dict[str, Any]) -> None:
         self._algorithm, self._recorder, self._status = algorithm, recorder, status
         self._source = f"{type(algorithm).__name__}.process_batch"
-        self._descents = list(algorithm._find(GradientDescent).values())
+        self._descents = list(algorithm._find_parts(GradientDescent).values())
         plain = type(algorithm) is GradientDescent and type(algorithm.pipeline) is Pipeline
         self._pipeline = self._descents[0].pipeline if plain else None
         self._tuners = [descent._tuner for descent in self._descents if descent._tuner]
         self._undecided = list(self._tuners)
         self.quiet = False
+        # Each is called once, before the next step, and what it puts on the stack ends with it.
+        self.around_next: list[Callable[[ExitStack], None]] = []
         for tuner in self._tuners:
             tuner.waiting = True  # for the checkpoint's choice, and past the doctor's trial steps
             tuner.switch(True)
         self.skipped = False  # whether the last batch gave no update
-        optimizers = algorithm._find(Optimizer)
+        optimizers = algorithm._find_parts(Optimizer)
         self._rates = dict(zip(["lr"], optimizers.values(), strict=False))
         if len(optimizers) > 1:
             self._rates |= {f"lr/{n.removesuffix('.optimizer')}": o for n, o in optimizers.items()}
 
     def step(self, batch: Any, number: int, standing_in: bool) -> None:
+        if self.around_next:
+            with ExitStack() as hooks:
+                while self.around_next:
+                    self.around_next.pop()(hooks)
+                return self.step(batch, number, standing_in)
         while self._undecided:
             tuner = self._undecided.pop()
             tuner.waiting, tuner.quiet, tuner.steps_left = False, self.quiet, self._steps_left()
@@ -45,7 +54,7 @@ class Stepper:
                 )
         skipped = 0
         for descent in self._descents:
-            descent._step, descent._standing_in = number, standing_in
+            descent._step_number, descent._standing_in = number, standing_in
             skipped -= descent.skipped_steps
         try:
             result = self._algorithm.process_batch(batch)

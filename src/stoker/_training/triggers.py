@@ -106,14 +106,14 @@ class SimpleExtension(TrainingExtension, ABC):
 
     def dispatch(self, callback_name: str, *args: Any) -> None:
         super().dispatch(callback_name, *args)
-        self._fire(callback_name, *args)
+        self._fire_triggers(callback_name, *args)
 
-    def _fire(self, callback: str, *args: Any) -> None:
+    def _fire_triggers(self, callback: str, *args: Any) -> None:
         due: list[tuple[Any, ...]] = []
         for condition in self._conditions:
             if (
                 condition.callback == callback
-                and self._holds(condition)
+                and self._condition_holds(condition)
                 and not any(_same(condition.arguments, other) for other in due)
             ):
                 due.append(condition.arguments)
@@ -121,7 +121,7 @@ class SimpleExtension(TrainingExtension, ABC):
             with self._watching(f"{callback} {index}" if index else callback):
                 self.do(callback, *args, *arguments)
 
-    def _holds(self, condition: _Condition) -> bool:
+    def _condition_holds(self, condition: _Condition) -> bool:
         trigger, number = condition.trigger, condition.number
         if trigger not in _TRIGGERS:
             if condition.predicate is None:
@@ -141,7 +141,7 @@ class SimpleExtension(TrainingExtension, ABC):
         done = status["epochs_done" if trigger.endswith("epochs") else "iterations_done"]
         return done == number if trigger.startswith("after") else done % number == 0
 
-    def _handler(self, callback: str) -> tuple[Callable[..., None], bool] | None:
+    def _handler_for(self, callback: str) -> tuple[Callable[..., None], bool] | None:
         if not hasattr(self, "_conditions"):
             raise InvalidTypeError(f"{self.name}.__init__ must call super().__init__(**triggers).")
         own_dispatch = getattr(self.dispatch, "__func__", None) is not SimpleExtension.dispatch
@@ -149,7 +149,7 @@ class SimpleExtension(TrainingExtension, ABC):
             users_code = own_dispatch or not is_built_in(getattr(self, callback))
             return lambda *args: self.dispatch(callback, *args), users_code
         if any(condition.callback == callback for condition in self._conditions):
-            return lambda *args: self._fire(callback, *args), False
+            return lambda *args: self._fire_triggers(callback, *args), False
         return None
 
     def _has_default_triggers(self) -> bool:

@@ -10,10 +10,10 @@ from torch import nn
 
 from stoker._history.findings import Finding, Severity
 from stoker._training.algorithm import Algorithm
+from stoker._training.undo import Snapshot
 from stoker.doctor._anatomy import Anatomy
 from stoker.doctor._peeking import peek
 from stoker.doctor._rehearsal import rehearse, undone
-from stoker.doctor._snapshot import Snapshot
 from stoker.doctor._trace import Trace, UncheckableError
 
 UNREAD: Any = object()

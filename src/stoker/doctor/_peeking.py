@@ -20,7 +20,7 @@ from torch.utils.data import (
 from stoker._basics import randomness, trees
 from stoker._training.data.fetching import fetcher
 from stoker._training.data.source import samplers_of
-from stoker.doctor._snapshot import Snapshot
+from stoker._training.undo import Snapshot
 from stoker.doctor._trace import UncheckableError
 
 

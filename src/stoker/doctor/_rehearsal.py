@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import random
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,16 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
-from stoker._basics import processes, randomness, trees
+from stoker._basics import randomness, trees
 from stoker._training.algorithm import Algorithm
 from stoker._training.gradient_descent import GradientDescent
 from stoker._training.optimizers import parameters_of
+from stoker._training.rehearsal import aside
 from stoker._training.runner import Runner
+from stoker._training.undo import Snapshot
 from stoker.doctor._anatomy import Anatomy
-from stoker.doctor._snapshot import Snapshot
 from stoker.doctor._trace import Trace, Tracer, UncheckableError
 from stoker.evaluation import DataParallelPipeline, Pipeline
 from stoker.evaluation._evaluator import Result
@@ -39,19 +38,11 @@ def undone(snapshot: Snapshot, anatomy: Anatomy) -> Iterator[None]:
         kind = type(snapshot.iterator).__name__
         raise UncheckableError(f"the step may read from a {kind}, which cannot be rewound.")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(processes.alone())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.enable_grad())
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(torch.clear_autocast_cache)
-        stack.enter_context(snapshot)
+        stack.enter_context(aside(snapshot, anatomy.modules))
         randomness.reseed(0)
-        for module in anatomy.modules:  # the snapshot takes these attributes away again
-            if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-                vars(module)["forward"] = module.module.__call__
-            elif isinstance(module, nn.SyncBatchNorm):
-                vars(module)["forward"] = functools.partial(_BatchNorm.forward, module)
         yield
 
 
@@ -63,7 +54,7 @@ def rehearse(
     with undone(snapshot, anatomy), contextlib.ExitStack() as stack:
         for optimizer in snapshot.optimizers:
             vars(optimizer)["step"] = functools.partial(_look, tracer, optimizer)
-        for descent in algorithm._find(GradientDescent).values():
+        for descent in algorithm._find_parts(GradientDescent).values():
             stack.callback(setattr, descent, "__class__", type(descent))
             descent.__class__ = _rehearsing(type(descent))
             vars(descent).update(_tracer=tracer, _needs_all_parts=descent is not algorithm)

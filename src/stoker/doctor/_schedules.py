@@ -9,8 +9,8 @@ from torch.optim import lr_scheduler as schedulers
 
 from stoker._history.findings import Finding
 from stoker._training.gradient_descent import GradientDescent
+from stoker._training.undo import Snapshot
 from stoker.doctor._patient import Patient, finding
-from stoker.doctor._snapshot import Snapshot
 from stoker.doctor._trace import UncheckableError
 
 _POINTS = 40
@@ -24,7 +24,7 @@ _FIX = (
 
 
 def bad_schedule(patient: Patient) -> Iterator[Finding]:
-    descents = patient.algorithm._find(GradientDescent).values()
+    descents = patient.algorithm._find_parts(GradientDescent).values()
     own = [descent.scheduler for descent in descents if descent.scheduler is not None]
     for scheduler, steps in [*((one, patient.steps) for one in own), *patient._schedulers]:
         if steps is None:

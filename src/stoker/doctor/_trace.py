@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from stoker._basics import trees
 from stoker._training.optimizers import parameters_of
+from stoker._training.undo import Snapshot
 from stoker.doctor import _readings as readings
 from stoker.doctor._anatomy import Anatomy
-from stoker.doctor._snapshot import Snapshot
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell")
 WEIGHT_LAYERS = ("linear", "conv", "matmul", "addmm", "mm", "einsum", "multi_head", *_RECURRENT)

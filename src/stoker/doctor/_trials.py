@@ -24,7 +24,7 @@ _FORK_STEPS, _FORK_BATCHES = 30, 8
 
 
 def _descent(patient: Patient) -> GradientDescent:
-    descents = list(patient.algorithm._find(GradientDescent).values())
+    descents = list(patient.algorithm._find_parts(GradientDescent).values())
     if (
         len(descents) != 1
         or type(patient.algorithm).process_batch is not type(descents[0]).process_batch
@@ -50,7 +50,7 @@ def cannot_fit(patient: Patient) -> Finding | None:
     descent = _descent(patient)
     batch = max(patient._batches(4), key=lambda one: _variety(patient, one))
     batch = parts_of(descent, batch)[0][0]
-    batch = descent._split(batch, math.ceil(trees.count_examples(batch) / _FIT_EXAMPLES))[0]
+    batch = descent._split_batch(batch, math.ceil(trees.count_examples(batch) / _FIT_EXAMPLES))[0]
     trainable = [p for p in parameters_of(descent.optimizer) if p.requires_grad]
     tries = []
     for rate in _FIT_RATES:

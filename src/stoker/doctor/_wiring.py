@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from stoker._history.findings import Finding
 from stoker._training.optimizers import parameters_of
+from stoker._training.undo import is_users
 from stoker.doctor._anatomy import Anatomy, common_place, described, is_within, join, listed, owner
 from stoker.doctor._patient import Patient, finding
-from stoker.doctor._snapshot import is_users
 from stoker.doctor._trace import Trace, UncheckableError
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -73,7 +73,7 @@ def not_optimized(patient: Patient) -> Finding | None:
 
 
 def _evaluators_parameters(patient: Patient) -> set[Tensor]:
-    return {p for m in patient.algorithm._find(nn.Module).values() for p in m.parameters()}
+    return {p for m in patient.algorithm._find_parts(nn.Module).values() for p in m.parameters()}
 
 
 def unregistered_parameter(patient: Patient) -> Iterator[Finding]:

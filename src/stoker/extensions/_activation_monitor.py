@@ -35,7 +35,7 @@ class ActivationMonitor(StepMonitor):
         hooks.callback(watch.names.clear)  # a copy of the model made meanwhile keeps the hooks
         sealed: dict[nn.Module, nn.Module] = {
             descent._runner.pipeline: descent.pipeline
-            for descent in algorithm._find(GradientDescent).values()
+            for descent in algorithm._find_parts(GradientDescent).values()
             if descent._runner.pipeline is not descent.pipeline  # it runs compiled
         }
         inside = {part for one in sealed.values() for part in one.modules()}

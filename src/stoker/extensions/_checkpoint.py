@@ -73,23 +73,23 @@ class Checkpoint(SimpleExtension):
         if self._best and state["best"]:
             self._best.load_state_dict(state["best"])
 
-    def _fire(self, callback: str, *args: Any) -> None:
+    def _fire_triggers(self, callback: str, *args: Any) -> None:
         loop, best = self.main_loop, self._best
         if best and callback in _AFTER_A_SCORE and (score := best.take(loop)) is not None:
             self._best_is_unsaved = best.offer(score, loop)
-        super()._fire(callback, *args)
+        super()._fire_triggers(callback, *args)
         if self._best_is_unsaved:
             with self._watching(callback):
                 self.do(callback, *args)
         if best and callback == "after_epoch":
             best.require_plausible(loop, self.name)
 
-    def _handler(self, callback: str) -> tuple[Callable[..., None], bool] | None:
-        handler = super()._handler(callback)
+    def _handler_for(self, callback: str) -> tuple[Callable[..., None], bool] | None:
+        handler = super()._handler_for(callback)
         if handler is None and self._best and callback in _AFTER_A_SCORE:
-            return lambda *args: self._fire(callback, *args), False
+            return lambda *args: self._fire_triggers(callback, *args), False
         return handler
 
-    def _conclude(self) -> None:
+    def _after_last_checkpoint(self) -> None:
         if self._best:
             self._best.require_plausible(self.main_loop, self.name, finished=True)

@@ -54,7 +54,7 @@ class Doctor(TrainingExtension):
         watch.score_names = [f"{one.name}/loss" for one in validations]
         steppers = [one for one in loop.extensions if isinstance(one, StepScheduler)]
         watch.schedulers = [one.scheduler for one in steppers if _steps_each_epoch(one)]
-        for descent in loop.algorithm._find(GradientDescent).values():
+        for descent in loop.algorithm._find_parts(GradientDescent).values():
             descent._after_failure.append(self._explain)
         self._status = loop.status
         self._safely(watch.before_training)
@@ -93,9 +93,9 @@ class Doctor(TrainingExtension):
         except Exception as error:
             self._run.survive(error)
 
-    def _close(self) -> None:
+    def _release_run(self) -> None:
         self._last_batch, explain = UNREAD, self._explain
-        for descent in self.main_loop.algorithm._find(GradientDescent).values():
+        for descent in self.main_loop.algorithm._find_parts(GradientDescent).values():
             descent._after_failure[:] = [one for one in descent._after_failure if one != explain]
 
     def __getstate__(self) -> dict[str, Any]:

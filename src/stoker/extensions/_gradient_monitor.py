@@ -47,11 +47,11 @@ class GradientMonitor(StepMonitor):
             if any(map(callable, (*args[1:], kwargs.get("closure")))):
                 before_step(optimizer)  # the closure made the gradients during the step
 
-        descents = algorithm._find(GradientDescent).values()
+        descents = algorithm._find_parts(GradientDescent).values()
         for descent in descents:
             descent._before_update.append(before_update)
             hooks.callback(descent._before_update.remove, before_update)
-        optimizers = algorithm._find(Optimizer).values()
+        optimizers = algorithm._find_parts(Optimizer).values()
         for optimizer in optimizers:
             if all(optimizer is not descent.optimizer for descent in descents):
                 hooks.enter_context(optimizer.register_step_pre_hook(before_step))

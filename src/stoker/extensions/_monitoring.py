@@ -116,20 +116,16 @@ class StepMonitor(Monitor):
 
     def _start(self) -> None:
         """Put hooks around the step alone: other extensions run the model too, as to validate."""
-        stepper = self.main_loop._life.stepper
-        step = stepper.step
 
-        def watched_step(*args: Any) -> Any:
-            vars(stepper)["step"] = step
-            with ExitStack() as hooks:
-                with self._harmless():
-                    self._finish = self._watch_step(hooks)
-                return step(*args)
+        def set_hooks(hooks: ExitStack) -> None:
+            with self._harmless():
+                self._finish = self._watch_step(hooks)
 
         if not self._is_set:
-            self._is_set, vars(stepper)["step"] = True, watched_step
+            self._is_set = True
+            self.main_loop._life.stepper.around_next.append(set_hooks)
 
-    def _close(self) -> None:
+    def _release_run(self) -> None:
         self._finish = None  # of a step that failed
 
     def _foresees(self, condition: _Condition) -> bool:

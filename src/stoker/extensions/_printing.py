@@ -11,7 +11,14 @@ from stoker._training.triggers import SimpleExtension
 # Too many for a line; `stoker show` and `stoker view` have them.
 _DETAILS = ("batch/", "time/", "weights/", "grads/", "updates/", "activations/")
 _OWN_STATUS = {
-    *("state", "iterations_done", "epochs_done", "epoch_started", "batches_in_epoch", "best"),
+    *(
+        "state",
+        "iterations_done",
+        "epochs_done",
+        "epoch_started",
+        "batches_in_epoch",
+        "best_scores",
+    ),
     *("limit_epochs", "limit_steps", "batches_per_epoch", "stop_reason", "error"),
 }
 _MARKS = {
@@ -83,7 +90,7 @@ class Printing(SimpleExtension):
         self._shown_status = self._extra_status()
         values = self._values()
         shown = {k: _cell(v) for k, v in (_distinct(values, []) | self._shown_status).items()}
-        for key, best in status.get("best", {}).items():
+        for key, best in status.get("best_scores", {}).items():
             shown.pop(f"best/{key}", None)
             shown[f"best {key}"] = f"{_cell(best['value'])} (step {best['step']})"
         width = max(map(len, shown), default=0)

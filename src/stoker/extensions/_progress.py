@@ -46,9 +46,9 @@ class ProgressBar(TrainingExtension):
         if self._display and not self._has_table():
             self._display.close(self._describe())
             self._display = None
-        self._close()
+        self._release_run()
 
-    def _close(self) -> None:
+    def _release_run(self) -> None:
         if self._display:
             self._display.close(None)
             self._display = None

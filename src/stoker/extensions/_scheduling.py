@@ -92,7 +92,7 @@ class StepScheduler(Decider, SimpleExtension):
         self._scores = Scores(key)
 
     def before_training(self) -> None:
-        descents = self.main_loop.algorithm._find(GradientDescent).values()
+        descents = self.main_loop.algorithm._find_parts(GradientDescent).values()
         if any(descent.scheduler is self.scheduler for descent in descents):
             raise InvalidValueError(
                 "This scheduler is also GradientDescent's, which steps it at every update. Give it "

@@ -105,11 +105,13 @@ class Best(Scores):
             return False
         status = loop.log.status
         self.value, self.step, self.since = score, status["iterations_done"], 0
-        known = status.get("best", {}).get(self.key)  # another tracker may have a finer min_delta
+        known = status.get("best_scores", {}).get(
+            self.key
+        )  # another tracker may have a finer min_delta
         if known is None or known["mode"] != self.mode or sign * (score - known["value"]) > 0:
             in_epoch = status["epochs_done"] + bool(status["batches_in_epoch"])
             entry = {"value": score, "step": self.step, "epoch": in_epoch, "mode": self.mode}
-            status["best"] = status.get("best", {}) | {self.key: entry}
+            status["best_scores"] = status.get("best_scores", {}) | {self.key: entry}
         return True
 
     def state_dict(self) -> dict[str, Any]:
@@ -154,7 +156,7 @@ class Decider(TrainingExtension, ABC):
         self._look()
         self._scores.require_plausible(self.main_loop, self.name)
 
-    def _conclude(self) -> None:
+    def _after_last_checkpoint(self) -> None:
         self._look()
         self._scores.require_plausible(self.main_loop, self.name, finished=True)
 

@@ -21,7 +21,7 @@ class FinishAfter(SimpleExtension):
 
 
 class TrackTheBest(Decider):
-    """Logs the best value of `key` so far as `best/<key>`, and in `log.status["best"][key]`.
+    """Logs the best `key` so far as `best/<key>`, and in `log.status["best_scores"][key]`.
 
     Args:
         mode: `"min"` or `"max"`. It is needed unless the key is a loss.
@@ -102,8 +102,8 @@ class EarlyStopping(TrackTheBest):
         elif best.since >= self.patience:
             loop.request_stop(f"{best.key} has not improved for {best.since} scores")
 
-    def _conclude(self) -> None:
-        super()._conclude()
+    def _after_last_checkpoint(self) -> None:
+        super()._after_last_checkpoint()
         if self.restore_best and self._best_weights is not None:
             self._last_weights = self._copy_weights()
             self._put(self._best_weights)

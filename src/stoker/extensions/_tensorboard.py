@@ -143,7 +143,7 @@ class TensorBoard(TrainingExtension):
                 os.fsync(self._file.fileno())  # the checkpoint will count on these bytes
             self._sizes = self._sizes | {Path(self._file.name).name: self._file.tell()}
 
-    def _close(self) -> None:
+    def _release_run(self) -> None:
         if self._file is not None:
             with suppress(OSError):  # each row was flushed, so it has been raised already
                 self._measure()

@@ -86,7 +86,7 @@ class Validation(SimpleExtension):
                 "layers, from other random numbers than training would. Run one batch first."
             )
         if self._stream is None:
-            self._stream = scoring_stream(self.data, loop._life.shard, loop.algorithm._split)
+            self._stream = scoring_stream(self.data, loop._life.shard, loop.algorithm._split_batch)
         for key, value in score(self._scorer(), self._stream, self._metrics).items():
             loop.log.current_row[f"{self.name}/{key}"] = value
         self._scored_step = step
@@ -113,7 +113,7 @@ class Validation(SimpleExtension):
             )
         return Runner(Pipeline(model, self._evaluator), device_of(model))
 
-    def _close(self) -> None:
+    def _release_run(self) -> None:
         if self._stream:
             self._stream.close()
         self._stream = None

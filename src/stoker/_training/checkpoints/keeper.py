@@ -29,7 +29,10 @@ class _NoWholeCheckpointError(ResumeError, RunFolderError):
 
 
 def optimizers_and_schedulers(loop: "MainLoop") -> dict[str, Any]:
-    parts: dict[str, Any] = {**loop.algorithm._find(Optimizer), **loop.algorithm._find(LRScheduler)}
+    parts: dict[str, Any] = {
+        **loop.algorithm._find_parts(Optimizer),
+        **loop.algorithm._find_parts(LRScheduler),
+    }
     for name, extension in loop._dispatcher.named.items():
         if isinstance(scheduler := getattr(extension, "scheduler", None), LRScheduler):
             parts[f"{name}.scheduler"] = scheduler

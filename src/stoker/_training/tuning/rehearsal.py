@@ -1,8 +1,6 @@
 """Forward and backward passes that leave no trace."""
 
 import contextlib
-import copy
-from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +12,10 @@ from stoker._basics import modules, randomness, trees
 from stoker._training.extension import is_built_in
 from stoker._training.runner import Runner
 from stoker._training.tuning.race import agree, timed
+from stoker._training.undo import Snapshot
 from stoker.evaluation import Pipeline
 from stoker.evaluation._parts import cut
 
-_CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict, Counter)  # others may be frozen
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -78,55 +76,32 @@ class Rehearsal:
         return trees.map_tensors(lambda tensor: tensor.detach().clone(), self._batch)
 
 
-def weights_kept(pipeline: Pipeline) -> contextlib.AbstractContextManager[None]:
-    """A forward pass can change weights too, as `Embedding(max_norm=...)` does."""
-    return _values_kept(list(_reached(pipeline).parameters()))
-
-
-def _reached(pipeline: Pipeline) -> nn.Module:
-    """The pipeline, and what its evaluator holds, such as a teacher or a running metric."""
-    held = getattr(pipeline.evaluator, "__dict__", {}).values()
-    return nn.ModuleList([pipeline, *(one for one in held if isinstance(one, nn.Module))])
-
-
 @contextlib.contextmanager
-def _values_kept(tensors: list[Tensor]) -> Iterator[None]:
-    copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+def weights_kept(pipeline: Pipeline) -> Iterator[None]:
+    """A forward pass can change weights too, as `Embedding(max_norm=...)` does.
+
+    Their copies wait on the host, and the memory layout that is chosen meanwhile stays.
+    """
+    held = getattr(pipeline.evaluator, "__dict__", {}).values()  # a teacher, say
+    reached = nn.ModuleList([pipeline, *(one for one in held if isinstance(one, nn.Module))])
+    copies = [(one, one.detach().to("cpu", copy=True)) for one in reached.parameters()]
     try:
         yield
     finally:
-        for tensor, saved in zip(tensors, copies, strict=True):
-            if tensor.shape != saved.shape:
-                tensor.data = saved.to(tensor.device)
-            elif tensor.is_sparse or not torch.equal(tensor.detach().cpu(), saved):
-                tensor.data.copy_(saved)
+        for parameter, saved in copies:
+            if not torch.equal(parameter.detach().cpu(), saved):
+                parameter.data.copy_(saved)
 
 
 @contextlib.contextmanager
 def _undone(pipeline: Pipeline) -> Iterator[None]:
     """Afterwards gradients, buffers, attributes and generators are as they were."""
-    reached = _reached(pipeline)
-    holders = [*reached.modules(), pipeline.evaluator]
-    attributes = [vars(holder) for holder in holders if hasattr(holder, "__dict__")]
-    values = [value for own in attributes for value in own.values()]
-    containers = [one for one in values if type(one) in _CONTAINERS] + attributes
-    contents = [copy.copy(container) for container in containers]
-    gradients = [(parameter, parameter.grad) for parameter in reached.parameters()]
-    generators = [value for value in values if isinstance(value, torch.Generator)]
-    plain = [value for value in values if type(value) is Tensor]
-    with _values_kept([*reached.buffers(), *plain]), randomness.preserved(generators, seed=0):
-        try:
-            for parameter, _ in gradients:
-                parameter.grad = None
-            for module in reached.modules():
-                _hide_from_monitors(module)
-            yield
-        finally:
-            for container, content in zip(containers, contents, strict=True):
-                container.clear()
-                (getattr(container, "update", None) or container.extend)(content)
-            for parameter, gradient in gradients:
-                parameter.grad = gradient
+    with Snapshot(pipeline) as snapshot:
+        snapshot.keep_all_but_parameters()
+        randomness.reseed(0)
+        for module in pipeline.modules():
+            _hide_from_monitors(module)
+        yield
 
 
 def _hide_from_monitors(module: nn.Module) -> None:

@@ -85,6 +85,12 @@ class Snapshot:
         for alias in self._uncopied.pop(_address(tensor), ()):
             self._copies.append((alias, alias.clone()))
 
+    def keep_all_but_parameters(self) -> None:
+        """For a probe that runs at full speed, where no write can be seen coming."""
+        for node in self._seen.values():
+            if isinstance(node, Tensor) and not isinstance(node, nn.Parameter):
+                self.keep(node)
+
     def holds(self, tensor: Tensor) -> bool:
         """Whether it could be reached when the snapshot was taken."""
         return id(tensor) in self._seen
