@@ -26,12 +26,14 @@ needs_fashion = pytest.mark.skipif(
 @pytest.fixture
 def run(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
 
     def run(name, folder):
         monkeypatch.setattr(sys, "argv", [name, "--quick", "--run-dir", str(folder)])
         return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
-    return run
+    yield run
+    signal.signal(signal.SIGINT, before)
 
 
 def interrupt_at(patch, owner, method, call):
