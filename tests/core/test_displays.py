@@ -55,6 +55,9 @@ def test_printing_marks_each_occasion_and_keeps_text_as_text(capsys):
     assert re.search(marks, output, re.DOTALL)
     assert all(text in output for text in ("shown", r"\x1b[2J[red]", "phase", "warm"))
     assert not any(text in output for text in ("hidden", "secret", "\x1b"))
+    assert "nothing left" not in output
+    loop.run(2)
+    assert capsys.readouterr().out.endswith("Finished at step 4: there was nothing left to do.\n")
 
 
 @pytest.mark.parametrize(

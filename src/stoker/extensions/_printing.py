@@ -53,6 +53,7 @@ class Printing(SimpleExtension):
         self._columns: list[str] = []
         self._header = ""
         self._shown: tuple[int, dict[str, Any]] = (-1, {})
+        self._resumed_at: tuple[int, dict[str, Any]] | None = None
         self._shown_status: dict[str, Any] = {}
 
     def do(self, which_callback: str, *args: Any) -> None:
@@ -78,6 +79,10 @@ class Printing(SimpleExtension):
     def _block(self, callback: str) -> list[str]:
         loop, status = self.main_loop, self.main_loop.log.status
         steps, epochs = status["iterations_done"], status["epochs_done"]
+        if callback == "on_resumption":
+            self._resumed_at = (steps, self._values())
+        elif callback == "after_training" and self._resumed_at == (steps, self._values()):
+            return [f"Finished at step {steps}: there was nothing left to do."]
         heading = f"{_MARKS[callback]} at step {steps}"
         if epochs:
             heading += f", after {_count(epochs, 'epoch')}"
@@ -179,7 +184,7 @@ def _titles(keys: list[str]) -> dict[str, str]:
 
 
 def _cell(value: Any) -> str:
-    return format_number(value) if isinstance(value, float) else str(value)
+    return format_number(value) if isinstance(value, float) else str(value).replace("\n", "\n    ")
 
 
 def _count(number: int, noun: str) -> str:
