@@ -45,6 +45,12 @@ class ChannelsLast:
             weight.data = weight.data.clone(memory_format=layout)
             if weight.grad is not None:
                 weight.grad = weight.grad.clone(memory_format=layout)
+        for module in self._pipeline.modules() if self._changed else ():
+            # Compiled code in torch 2.11 checks strides again only if this dict has been written.
+            if isinstance(parameters := module._parameters, dict):
+                own = dict(parameters)
+                parameters.clear()
+                parameters.update(own)
         self._changed = self._changed if on else []
         align_state(self._optimizer)
 
