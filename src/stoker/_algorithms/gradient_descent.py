@@ -19,6 +19,7 @@ from stoker._algorithms.schedulers import needs_score, require_known_arguments
 from stoker._algorithms.sharded_options import require_sharded_support
 from stoker._algorithms.tuning.tuner import Tuner
 from stoker._algorithms.updater import Updater
+from stoker._algorithms.whole_step.runner import WholeStep
 from stoker._diagnostics.diagnostic import Weight
 from stoker._errors import (
     InvalidTypeError,
@@ -49,9 +50,10 @@ class GradientDescent(Algorithm):
         sync_batch_norm: on several GPUs, BatchNorm takes its statistics from all of them.
         precision: `"fp32"`, or mixed precision in `"bf16"` or `"fp16"`.
         device: `"auto"` leaves a model that is on an accelerator there, and else takes the best.
-        compile: run the model through `torch.compile`.
-        tune: before the first update, try a fused optimizer, `channels_last` and, for long runs on
-            CUDA, compilation; keep what is faster and agrees. Results then differ by rounding.
+        compile: `True` runs the model through `torch.compile`. `"step"` compiles forward, backward
+            and the update as one graph, or says in a warning why it cannot.
+        tune: try a fused optimizer, `channels_last`, loader workers and, for long runs,
+            compilation; keep what is faster and agrees. Results then differ by rounding.
         on_nonfinite: a step whose loss, gradient norm or buffers are not finite is undone. Then
             `"raise"` raises `NonFiniteError`, and `"skip"` counts it. `"ignore"` does no check.
     """
@@ -68,7 +70,7 @@ class GradientDescent(Algorithm):
         sync_batch_norm: bool = True,
         precision: str = "fp32",
         device: str | int | torch.device = "auto",
-        compile: bool = False,
+        compile: bool | str = False,
         tune: bool = False,
         on_nonfinite: str = "raise",
     ) -> None:
@@ -81,7 +83,7 @@ class GradientDescent(Algorithm):
         require_choice("sync_batch_norm", sync_batch_norm, (False, True))
         require_choice("precision", precision, tuple(AUTOCAST_TYPES))
         require_choice("on_nonfinite", on_nonfinite, ("raise", "skip", "ignore"))
-        require_choice("compile", compile, (False, True))
+        require_choice("compile", compile, (False, True, "step"))
         require_choice("tune", tune, (False, True))
         if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and clip_norm > 0):
             raise InvalidValueError(f"clip_norm must be above 0, or None, not {clip_norm!r}.")
@@ -96,7 +98,7 @@ class GradientDescent(Algorithm):
         self.clip_norm = clip_norm
         self.on_nonfinite = on_nonfinite
         self.device = place(pipeline, as_list(optimizer), device)
-        compiled = CompiledPipeline(pipeline) if compile else None
+        compiled = CompiledPipeline(pipeline) if compile and compile != "step" else None
         forward = ForwardPass(pipeline, self.device, precision, size, compiled)
         self._own_updater = Updater(
             forward,
@@ -107,7 +109,9 @@ class GradientDescent(Algorithm):
         )
         if forward.is_sharded:
             require_sharded_support(self._own_updater, tune=tune)
-        self._tuner = Tuner(self._own_updater) if tune else None
+        may_compile = compile == "step" or (tune and not compile)
+        self._whole_step = WholeStep(self._own_updater, bool(compile)) if may_compile else None
+        self._tuner = Tuner(self._own_updater, self._whole_step) if tune else None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -130,19 +134,18 @@ class GradientDescent(Algorithm):
             self._own_updater.skipped_steps = count
 
     def process_batch(self, batch: Any) -> Result:
-        # A subclass may have helpers of its own under the names of the two halves.
-        result = GradientDescent.compute_gradients(self, batch)
-        self._own_updater.apply_gradients(self.weight)
+        updater = self._ready_updater(batch)
+        if updater.is_compiled and (result := self._compiled_step(batch)):
+            return result
+        result = updater.compute_gradients(batch)
+        updater.apply_gradients(self.weight)
         return result
 
     def compute_gradients(self, batch: Any) -> Result:
         """The first half of `process_batch`: set `.grad` to the whole batch's unscaled gradient."""
-        updater = self._configured_updater()
-        if updater.accumulate > 1 and type(batch) is not BatchGroup:
-            self._refuse_lost_group()
-        if self._tuner:
-            self._tuner.before_step(batch)
-        return updater.compute_gradients(batch)
+        if self._whole_step and not in_sandbox():
+            self._whole_step.fall_back("your code calls compute_gradients, which is half a step")
+        return self._ready_updater(batch).compute_gradients(batch)
 
     def apply_gradients(self) -> bool:
         """The second half: check, clip and step. False if the update was skipped."""
@@ -155,6 +158,20 @@ class GradientDescent(Algorithm):
         if type(batch) is BatchGroup:
             return self._own_updater.weigh(batch, self.pipeline.weight)
         return self.pipeline.weight(batch)
+
+    def _compiled_step(self, batch: Any) -> Result | None:
+        assert self._whole_step
+        if type(self).weight is not GradientDescent.weight:
+            self._whole_step.fall_back(f"{type(self).__name__} has a weight method of its own")
+        return self._whole_step.run(batch)
+
+    def _ready_updater(self, batch: Any) -> Updater:
+        updater = self._configured_updater()
+        if updater.accumulate > 1 and type(batch) is not BatchGroup:
+            self._refuse_lost_group()
+        if self._tuner:
+            self._tuner.before_step(batch)
+        return updater
 
     def _refuse_lost_group(self) -> None:
         """A new list of batches would pass for one batch, of which only a part may be read."""

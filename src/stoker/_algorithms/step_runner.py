@@ -13,7 +13,8 @@ from stoker._algorithms.schedule_free import begin_training, end_training
 from stoker._algorithms.step import StepContext, StepResult
 from stoker._algorithms.tuning.tuner import Tuner
 from stoker._algorithms.updater import Updater
-from stoker._diagnostics.deferred import is_unread
+from stoker._algorithms.whole_step.runner import WholeStep, observed
+from stoker._diagnostics.deferred import OnHost, is_unread
 from stoker._diagnostics.diagnostic import Weight, checked_weight
 from stoker._errors import InvalidTypeError, InvalidValueError, warn
 from stoker._parallel import ranks
@@ -46,6 +47,8 @@ class StepRunner:
         self.accumulate = self._own_updater.accumulate if self._own_updater else 1
         self._schedule_free: list[Any] = []
         self._around_next: list[AbstractContextManager[Any]] = []
+        self._observers: list[AbstractContextManager[Any]] = []
+        self._whole_steps = algorithm.find_parts(WholeStep).values()
         parts = algorithm.find_parts(object)
         wrappers = schedule_free_of(algorithm)  # They need not be an `Optimizer`.
         optimizers: dict[str, Any] = algorithm.find_parts(Optimizer) or {
@@ -72,8 +75,16 @@ class StepRunner:
         optimizers, self._schedule_free = self._schedule_free, []
         end_training(optimizers)
 
-    def around_next_step(self, manager: AbstractContextManager[Any]) -> None:
-        self._around_next.append(manager)
+    def note_start(self) -> None:
+        """The run's state is now that of its checkpoint, or of its first step."""
+        for whole_step in self._whole_steps:
+            whole_step.note_start()
+
+    def around_next_step(self, manager: AbstractContextManager[Any], only_reads: bool) -> None:
+        if only_reads and self._whole_steps:
+            self._observers.append(manager)
+        else:
+            self._around_next.append(manager)
 
     def step(self, batch: Any, is_padding: bool) -> StepResult:
         context = self._context
@@ -96,15 +107,20 @@ class StepRunner:
             updater.context, updater.name = StepContext(), None
         for tuner in self._tuners:
             tuner.switch(False)
-        while self._around_next:  # Its step never came, but it may have hooks to remove.
-            with self._around_next.pop(0):
-                pass
+        with ExitStack() as stack:  # Their step never came, but they may have hooks to remove.
+            self._enter_managers(stack)
+
+    def _enter_managers(self, stack: ExitStack) -> None:
+        while self._around_next:
+            stack.enter_context(self._around_next.pop(0))
+        if self._observers:
+            observers, self._observers = self._observers, []
+            stack.enter_context(observed(self._whole_steps, observers))
 
     def _process(self, batch: Any) -> Any:
-        if self._around_next:
+        if self._around_next or self._observers:
             with ExitStack() as stack:
-                while self._around_next:
-                    stack.enter_context(self._around_next.pop(0))
+                self._enter_managers(stack)
                 return self._process(batch)
         process = self._algorithm.process_batch  # An extension may wrap it, to read the output.
         self._context.drops_output = getattr(process, "__func__", None) is _STOCK_STEP
@@ -119,6 +135,8 @@ class StepRunner:
 
     def _weight(self, batch: Any, diagnostic: Any) -> Weight | None:
         """Counting a batch's targets at once would add a twentieth to a tiny model's step."""
+        if type(diagnostic) is OnHost:
+            return diagnostic.numbers["loss"][1]
         if self._plain and is_unread(diagnostic) and diagnostic.weigher is self._plain.evaluator:
             return None
         if (updater := self._own_updater) is None:

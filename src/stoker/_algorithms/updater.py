@@ -75,6 +75,7 @@ class Updater:
         last_weight: the weight of the last update's batch, if the update had to work it out.
         name: its algorithm's place within the run's: `""` if it is that one; `None` outside a run.
         step_hooks: called just before the optimizers' steps.
+        is_compiled: whole steps run as one compiled graph, in which no Python code runs.
     """
 
     def __init__(
@@ -98,6 +99,7 @@ class Updater:
         is_fp16 = forward.precision == "fp16"
         self.scaler = torch.amp.GradScaler(forward.device.type) if is_fp16 else None
         self.skipped_steps = 0
+        self.is_compiled = False
         self.context = StepContext()
         self.name: str | None = None
         self.pending: PendingUpdate | None = None
@@ -178,6 +180,12 @@ class Updater:
             return False
         if self.scaler:
             self.scaler.update()
+        pending.parallelism.end_step(self._buffers.written_in_model)
+        self.count_update()
+        return True
+
+    def count_update(self) -> None:
+        """After an applied update: step the schedulers."""
         if self.counts_for_scheduler:
             self.scheduler_steps += 1
         for scheduler, is_told in self._scheduling:
@@ -185,10 +193,15 @@ class Updater:
                 step_scheduler(scheduler, self.scheduler_steps)
             else:
                 scheduler.step()
-        pending.parallelism.end_step(self._buffers.written_in_model)
         if self.name:
             self.context.applied.append(self.name)
-        return True
+
+    def take_back(self) -> None:
+        """Drop the gradients, and undo what the forward pass did to the buffers."""
+        self.pending = None
+        self._buffers.undo()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
 
     @contextmanager
     def probing(
@@ -256,7 +269,7 @@ class Updater:
             forward, self.optimizers, self.scaler, parallelism, self.context, probe
         )
         if self.sizer:
-            result = self.sizer.run(batch, passes.run, self._take_back, self.context.quiet)
+            result = self.sizer.run(batch, passes.run, self.take_back, self.context.quiet)
         else:
             result = passes.run(batch)
         buffers = self._buffers.changed() if checks and not self.context.is_padding else None
@@ -339,11 +352,6 @@ class Updater:
         self._undo(pending, weigh)
         return False
 
-    def _take_back(self) -> None:
-        self._buffers.undo()
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
-
     def _undo(self, pending: PendingUpdate, weigh: Callable[[Any], Weight]) -> None:
         """All ranks come here together, because a bad value on one spoils all their gradients."""
         pipeline, scaler = self.forward.pipeline, self.scaler
@@ -356,7 +364,7 @@ class Updater:
         if scaler:
             scaler.update(scaler.get_scale() if fault or not any(weights) else None)
         fault = fault or backward_fault(pipeline.model, self.parameters())
-        self._take_back()
+        self.take_back()
         if any(weights) and not is_calibrating and self.on_nonfinite != "ignore":
             message = (
                 f"{self.context}: {fault} is not finite. {self._what_was_undone()} Check the data "

@@ -24,7 +24,7 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
 
 
 def global_hook_tables() -> list[Any]:
-    """The tables that hold a hook for all modules or for all optimizers."""
+    """The tables for hooks on all modules or on all optimizers."""
     tables = (
         find("torch.nn.modules.module:_global_forward_pre_hooks"),
         find("torch.nn.modules.module:_global_forward_hooks"),
@@ -33,7 +33,7 @@ def global_hook_tables() -> list[Any]:
         find("torch.optim.optimizer:_global_optimizer_pre_hooks"),
         find("torch.optim.optimizer:_global_optimizer_post_hooks"),
     )
-    return [table for table in tables if table]
+    return [table for table in tables if table is not None]
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Any]:

@@ -40,6 +40,17 @@ class Deferred(Diagnostic):
         return Diagnostic, super().__reduce__()[1]
 
 
+class OnHost(Diagnostic):
+    """A step's means, which are Python numbers already.
+
+    Attributes:
+        numbers: for `loss` and for each `group/name`, the mean and its weight.
+    """
+
+    def __init__(self, numbers: dict[str, tuple[float, float]]) -> None:
+        self.numbers, self._groups = numbers, {}
+
+
 def is_unread(diagnostic: Diagnostic) -> bool:
     return "_groups" not in diagnostic.__dict__
 

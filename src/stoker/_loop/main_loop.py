@@ -194,11 +194,17 @@ class MainLoop:
         """End the run before its next batch. It stays stopped unless `resume="override"`."""
         self.status["stop_reason"] = self.status["stop_reason"] or str(reason) or "Stopped"
 
-    def around_next_step(self, manager: AbstractContextManager[Any]) -> None:
-        """Enter a context manager around the next `process_batch`, and around no callback."""
+    def around_next_step(
+        self, manager: AbstractContextManager[Any], *, only_reads: bool = False
+    ) -> None:
+        """Enter a context manager around the next `process_batch`, and around no callback.
+
+        With `only_reads`, its hooks change nothing. A compiled step then stays compiled, and they
+        see an eager pass of the same batch.
+        """
         self._require_running("around_next_step")
         self._dispatcher.note_hook(self.progress.step + 1)
-        self._step_runner.around_next_step(manager)
+        self._step_runner.around_next_step(manager, only_reads)
 
     def running_means(self) -> dict[str, float]:
         """The `train/*` means so far. They lag by up to half a second, and cost no wait."""
@@ -327,6 +333,7 @@ class MainLoop:
             if not resumes:
                 with self._isolation.isolated("Checkpoint", "check"):
                     warn_of_unsavable_state(self.algorithm, self._dispatcher.active())
+        self._step_runner.note_start()
         self._recovery.make_up()
 
     def _should_continue(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker._algorithms.step import StepResult
 from stoker._algorithms.step_runner import SKIPPED
-from stoker._diagnostics.deferred import Deferred, is_unread, work_out
+from stoker._diagnostics.deferred import Deferred, OnHost, is_unread, work_out
 from stoker._diagnostics.diagnostic import INFO, leaves_of, mean_of, weight_of
 from stoker._parallel import ranks
 from stoker._run.writer import Row, RunWriter
@@ -54,6 +54,8 @@ class Recorder:
 
     def add(self, step: int, result: StepResult) -> None:
         loss, diagnostic, weight, scalars, _ = result
+        if type(diagnostic) is OnHost:
+            return self._waiting.append((step, diagnostic.numbers, None, scalars))
         # Without a weight the loss is a built-in evaluator's, which nothing else can change.
         values: _Values = {"loss": (loss if weight is None else loss.detach().clone(), weight)}
         deferred: Any = diagnostic if is_unread(diagnostic) else None

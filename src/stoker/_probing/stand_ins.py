@@ -90,6 +90,16 @@ def cheap_copy(value: Any) -> Any:
     return None
 
 
+def noting_use(stand_in: StandIn, note: Callable[[], None]) -> StandIn:
+    real, thread, use = object.__getattribute__(stand_in, "_parts")
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        note()
+        return use(*args, **kwargs)
+
+    return StandIn(real, thread, noted)
+
+
 def copying_on_use(
     real: Any, name: str, thread: ProbeThread, is_shared: Callable[[Any], bool]
 ) -> StandIn:

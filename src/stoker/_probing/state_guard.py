@@ -34,10 +34,12 @@ class StateGuard(Survey):
 
     Attributes:
         saved: what `protecting` puts back.
+        used: the paths of the values whose stand-ins a probe has used.
     """
 
     def __init__(self, *roots: Any, weights: bool = False, examples: bool = False) -> None:
         self.saved = SavedState()
+        self.used: set[str] = set()
         self._weights, self._examples, self._copies_all = weights, examples, False
         self._bytes_left = _LARGEST_EXAMPLES_COPY if examples else stand_ins.LARGEST_COPY
         self._large_arrays: list[Place] = []
@@ -163,6 +165,11 @@ class StateGuard(Survey):
     def _stand_in(self, value: Any, reason: Place, thread: ProbeThread) -> Any:
         if (copy := stand_ins.cheap_copy(value)) is not None:
             return copy
+        return stand_ins.noting_use(
+            self._guarded(value, reason, thread), functools.partial(self.used.add, reason.path)
+        )
+
+    def _guarded(self, value: Any, reason: Place, thread: ProbeThread) -> stand_ins.StandIn:
         if value is not reason.value or not is_a(value, (*CONTAINERS, set, np.ndarray)):
             name = f"`{reason.path}` ({type(reason.value).__name__})"
             return stand_ins.copying_on_use(value, name, thread, self._is_shared)

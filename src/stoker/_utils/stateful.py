@@ -10,6 +10,7 @@ from stoker._errors import warn
 
 # These keys of format 1 do not explain themselves.
 _MEANINGS = {"_scaler": " (the loss scale of fp16)", "_tuner": " (the choice of tune=True)"}
+_OPTIONAL = ("_whole_step",)  # Checkpoints move between compiled and eager runs.
 _expected_removals = ContextVar[Collection[str] | None]("expected_removals", default=None)
 _mismatches = ContextVar[list[str] | None]("mismatches", default=None)
 
@@ -75,7 +76,7 @@ def noting_mismatches() -> Iterator[list[str]]:
 
 def warn_of_other_keys(owner: str, saved: Collection[Any], wanted: Collection[Any]) -> None:
     def listed(keys: Collection[Any], *known: Collection[Any]) -> str:
-        unknown = (key for key in keys if not any(key in others for others in known))
+        unknown = (key for key in keys if not any(key in others for others in (*known, _OPTIONAL)))
         return ", ".join(f"{key!r}{_MEANINGS.get(key, '')}" for key in unknown)
 
     problems, removed = [], _expected_removals.get()

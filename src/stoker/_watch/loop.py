@@ -148,7 +148,9 @@ class WatchedLoop:
         """Set `run.should_stop`. Only the user's own loop can stop."""
         self.status["stop_reason"] = self.status["stop_reason"] or str(reason) or "Stopped"
 
-    def around_next_step(self, manager: AbstractContextManager[Any]) -> None:
+    def around_next_step(
+        self, manager: AbstractContextManager[Any], *, only_reads: bool = False
+    ) -> None:
         """Enter a context manager around all of the user's code up to the next `run.step`."""
         self._around_next.append(manager)
 

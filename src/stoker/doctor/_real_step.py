@@ -34,7 +34,9 @@ def real_step_tracer(algorithm: Algorithm, *, backward: bool) -> "RealStepTracer
     """A tracer for the next step, unless that could then compute in another way."""
     if any(tuner.chosen is None for tuner in algorithm.find_parts(Tuner).values()):
         return None
-    if any(updater.forward.compiled for updater in algorithm.find_parts(Updater).values()):
+    if any(
+        each.forward.compiled or each.is_compiled for each in algorithm.find_parts(Updater).values()
+    ):
         return None
     survey = Survey(algorithm)
     if survey.obstacle or has_shards([algorithm.model]):

@@ -152,7 +152,7 @@ class StepMonitor(Monitor):
 
         if not self._is_armed:
             self._is_armed = True
-            self.main_loop.around_next_step(watching())
+            self.main_loop.around_next_step(watching(), only_reads=True)
 
     def close(self) -> None:
         self._finish = None  # A step that failed leaves it set.

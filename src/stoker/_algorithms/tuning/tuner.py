@@ -41,7 +41,7 @@ class Tuner:
         verdicts: what each trial showed, in words.
     """
 
-    def __init__(self, updater: Updater) -> None:
+    def __init__(self, updater: Updater, whole_step: object) -> None:
         self._updater, self._forward = updater, updater.forward
         self._pipeline = updater.forward.pipeline
         self._fusing = Fusing(updater.optimizers)

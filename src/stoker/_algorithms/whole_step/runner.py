@@ -1,0 +1,242 @@
+"""Which steps run compiled. That depends on the steps alone, so that a resume is exact."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from stoker._algorithms.updater import Updater
+from stoker._algorithms.whole_step import checks
+from stoker._algorithms.whole_step.changes import Changes
+from stoker._algorithms.whole_step.errors import UncapturableError, in_one_line
+from stoker._algorithms.whole_step.observers import Observers
+from stoker._algorithms.whole_step.program import Program, slots_of
+from stoker._algorithms.whole_step.shapes import BatchForms, flatten
+from stoker._algorithms.whole_step.support import require_plain_batch, require_supported
+from stoker._algorithms.whole_step.tracing import SideEffectError, Trace, trace_pass
+from stoker._errors import warn
+from stoker._parallel import ranks
+from stoker._probing.sandbox import in_sandbox
+from stoker._text import format_duration
+from stoker._utils import rng, trees
+from stoker.evaluation._evaluator import Result, check_on_host
+
+_FIRST_CHECKS, _CHECK_PERIOD = 2, 2000
+
+
+class WholeStep:
+    """Takes a step with a compiled program, or leaves it to the eager update.
+
+    Eager are the first steps, which make the optimizer's state; rare shapes; and a step that is
+    not finite, so that its error is the usual one. After a Python value has changed, the step is
+    traced again.
+
+    Attributes:
+        is_asked_for: by the user. Otherwise it is off until tuning switches it on.
+        reason: why the rest of the run is eager, if it is.
+        judge: tuning's. It gets a step that changes nothing, and says why not to keep it.
+        observers: the monitors' hooks in this step, if there are any.
+    """
+
+    def __init__(self, updater: Updater, is_asked_for: bool) -> None:
+        self._updater, self.is_asked_for = updater, is_asked_for
+        self.reason: str | None = None
+        self.judge: Callable[[Callable[[], object]], str | None] | None = None
+        self.observers: Observers | None = None
+        self._forms, self._changes = BatchForms(), Changes(updater)
+        self._programs: dict[Any, Program] = {}
+        self._steps = self._checks_left = 0
+        self._is_resumed = self._has_told_of_hooks = False
+        self.switch(is_asked_for)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_programs": {}, "judge": None}
+
+    def switch(self, on: bool) -> None:
+        self._updater.is_compiled = (on or self.is_asked_for) and not self.reason
+
+    def run(self, batch: Any) -> Result | None:
+        """Take the step on `batch`. `None` if it has done nothing, and an eager step is due."""
+        forward = self._updater.forward
+        if not self._updater.is_compiled or batch is None or in_sandbox():
+            return None
+        if forward.device.type != "cpu":
+            check_on_host(forward.pipeline.evaluator, forward.pipeline.model, batch)
+            batch = trees.move(batch, forward.device)
+        try:
+            if self.observers is None:
+                program, tensors = self._choose(batch)
+            else:
+                with self.observers.hidden():
+                    program, tensors = self._choose(batch)
+            return self._take_step(program, batch, tensors) if program else None
+        except UncapturableError as error:
+            reason = str(error)
+        self.fall_back(reason)
+        return None
+
+    def fall_back(self, reason: str) -> None:
+        if self._updater.is_compiled:
+            self.reason = reason
+            self.switch(False)
+            self.release()
+            self._tell(f"fell back to eager steps, because {reason}.")
+
+    def find_hooks(self) -> Observers:
+        return Observers(self._updater)
+
+    def note_start(self) -> None:
+        """Whatever changes from now on would have changed in a run without a resume, too."""
+        if self._updater.is_compiled and self._steps:
+            self._changes.start_watching()
+
+    def release(self) -> None:
+        """Free the graphs, and all that they refer to."""
+        self._programs = {}
+        self._changes.stop_watching()
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"forms": self._forms.state_dict(), "changes": self._changes.state_dict()}
+        return {"reason": self.reason, "steps": self._steps, **parts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.release()
+        self.reason, self._steps, self._is_resumed = state["reason"], state["steps"], True
+        self._forms.load_state_dict(state["forms"])
+        self._changes.load_state_dict(state["changes"])
+        self.switch(self._updater.is_compiled)
+        if self.reason and self.is_asked_for:
+            self._tell(f"fell back to eager steps before this checkpoint, because {self.reason}.")
+
+    def _choose(self, batch: Any) -> tuple[Program | None, list[Tensor]]:
+        updater = self._updater
+        if not self._steps:
+            require_supported(updater)
+        self._steps += 1
+        if self._changes.look():
+            self._programs = {}
+        form, tensors = flatten(batch)
+        key = (form, updater.context.drops_output, updater.clip_norm is None)
+        program = self._programs.get(key)
+        if program is None and not self._forms.is_common(form, self._steps):
+            return None, tensors
+        if self._steps == 1 or not self._changes.has_settled or self._has_gradient_hooks():
+            return None, tensors
+        if program and program.settings.refresh(True, updater.clip_norm):
+            return program, tensors
+        if program:
+            self._changes.count("an optimizer's options")
+        if program := self._compile(batch, tensors):
+            self._programs[key], self._checks_left = program, _FIRST_CHECKS
+            program.settings.refresh(True, updater.clip_norm)
+        return program, tensors
+
+    def _has_gradient_hooks(self) -> bool:
+        if self._updater.gradient_hooks and not self._has_told_of_hooks:
+            self._has_told_of_hooks = True
+            self._tell("takes eager steps while a gradient hook is set, which may change them.")
+        return bool(self._updater.gradient_hooks)
+
+    def _compile(self, batch: Any, tensors: list[Tensor]) -> Program | None:
+        """`None` if an eager step must first make some of the optimizer's state."""
+        updater, started = self._updater, time.perf_counter()
+        require_supported(updater)
+        require_plain_batch(tensors)
+        self._say("Compiling the step: tracing it.")
+        trace = self._trace(batch)
+        if (slots := slots_of(trace, updater)) is None:
+            return None
+        self._say(f"Compiling the step: building {len(trace.graph.graph.nodes):,} operators.")
+        try:
+            with rng.preserved():
+                program = Program(trace, slots, updater, tensors)
+        except Exception as error:
+            raise UncapturableError(f"compiling it failed ({in_one_line(error)})") from error
+        self._changes.stop_watching()  # The optimizer's counters may have moved to the device.
+        self._changes.start_watching()
+        self._say(f"Compiled the step in {format_duration(time.perf_counter() - started)}.")
+        if self.judge and (reason := self.judge(lambda: self._dry_run(program, tensors))):
+            raise UncapturableError(reason)
+        return program
+
+    def _trace(self, batch: Any) -> Trace:
+        updater, is_resumed, self._is_resumed = self._updater, self._is_resumed, False
+        updater.forward.pipeline.weight(batch)  # It may first have to measure the model.
+        try:
+            return trace_pass(updater.forward, batch, not updater.context.drops_output)
+        except SideEffectError:
+            if not is_resumed:
+                raise
+        # The run's first, eager step had filled the model's caches, and this process has had none.
+        with rng.preserved():
+            updater.compute_gradients(batch)
+        updater.take_back()
+        return self._trace(batch)
+
+    def _take_step(self, program: Program, batch: Any, tensors: list[Tensor]) -> Result | None:
+        if self._checks_left or not self._steps % _CHECK_PERIOD:
+            return self._take_checked_step(program, batch, tensors)
+        if self.observers:
+            checks.eager_pass(program, self._updater, batch)
+        if result := program.step(tensors):
+            self._updater.count_update()
+        return result
+
+    def _take_checked_step(
+        self, program: Program, batch: Any, tensors: list[Tensor]
+    ) -> Result | None:
+        updater = self._updater
+        eager = checks.eager_pass(program, updater, batch)
+        if (outputs := self._dry_run(program, tensors)) is None:
+            return None
+        is_narrow = updater.forward.precision != "fp32" or any(
+            tensor.is_floating_point() and tensor.itemsize < 4 for tensor in program.trace.tensors
+        )
+        if difference := checks.difference(program, eager, outputs, is_narrow):
+            raise UncapturableError(f"{difference}. Does it use a value that is not in Python?")
+        del eager, outputs
+        self._checks_left = max(0, self._checks_left - 1)
+        samples = checks.sample_state(program)
+        if result := program.step(tensors):
+            fault = checks.update_difference(program, updater, samples)
+            updater.count_update()
+            if fault:
+                self.fall_back(fault)
+        return result
+
+    def _dry_run(self, program: Program, tensors: list[Tensor]) -> Sequence[Tensor] | None:
+        program.settings.refresh(False, self._updater.clip_norm)
+        with rng.preserved():
+            done = program.call(tensors)
+        program.settings.refresh(True, self._updater.clip_norm)
+        return done and done[1]
+
+    def _say(self, line: str) -> None:
+        if not self._updater.context.quiet:
+            print(line, flush=True)
+
+    def _tell(self, what: str) -> None:
+        if not ranks.is_main():
+            return
+        if self.is_asked_for:
+            warn(f'compile="step" {what}')
+        else:
+            self._say(f'Tuning had chosen compile="step". It {what}')
+
+
+@contextmanager
+def observed(
+    steps: Iterable[WholeStep], managers: Iterable[AbstractContextManager[Any]]
+) -> Iterator[None]:
+    """A step within `managers`, whose hooks only read."""
+    observers = {step: step.find_hooks() for step in steps}
+    with ExitStack() as stack:
+        for manager in managers:
+            stack.enter_context(manager)
+        for step, own in observers.items():
+            own.note_hooks()
+            step.observers = own
+            stack.callback(setattr, step, "observers", None)
+        yield

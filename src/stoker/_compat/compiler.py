@@ -1,0 +1,115 @@
+"""Tracing a function without Dynamo, compiling the graph with Inductor, and torch's own guards."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from stoker._compat import require
+
+Compiled = Callable[[list[Tensor]], Sequence[Tensor]]  # It empties the list that it is given.
+hook_tables_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
+    """The operators that a call runs, on tensors without values. Others become its attributes."""
+    make_fx = require("torch.fx.experimental.proxy_tensor:make_fx")
+    with _as_compiling(), torch.autograd.set_multithreading_enabled(False):
+        return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+@contextmanager
+def _as_compiling() -> Iterator[None]:
+    """Libraries then leave out their shortcuts that depend on a tensor's values."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def reads_values(error: BaseException) -> bool:
+    """Whether tracing failed because Python code needed a tensor's values."""
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return bool(names & {"DataDependentOutputException", "GuardOnDataDependentSymNode"})
+
+
+def compile_graph(graph: GraphModule, inputs: list[Tensor], options: dict[str, Any]) -> Compiled:
+    """Inductor's own function, without the wrappers that take as long as a tiny model's step.
+
+    It checks nothing, and writes to its inputs without telling autograd.
+    """
+    inner, made = require("torch._inductor.compile_fx:compile_fx_inner"), []
+
+    def keep(lowered: GraphModule, examples: Any, **keywords: Any) -> Any:
+        made.append((len(examples), inner(lowered, examples, **keywords)))
+        return made[-1][1]
+
+    known = require("torch._inductor:list_options")()
+    patches = {name: value for name, value in options.items() if name in known}
+    with (
+        torch.no_grad(),
+        require("torch._functorch:config").patch(enable_autograd_cache=False),
+    ):
+        compile_fx = require("torch._inductor.compile_fx:compile_fx")
+        compile_fx(graph, inputs, inner_compile=keep, config_patches=patches)
+    ((count, compiled),) = made
+    if count != len(inputs):
+        raise ValueError("some of its tensors share memory")
+    function = compiled.current_callable
+    below_autograd = require("torch._C:_AutoDispatchBelowAutograd")
+    without_autocast = require("torch._C:_DisableAutocast")
+
+    def call(tensors: list[Tensor]) -> Sequence[Tensor]:
+        with below_autograd(), without_autocast():
+            return function(tensors)
+
+    return call
+
+
+def missing_compiler() -> bool:
+    """Whether Inductor lacks the C++ compiler that its kernels for the CPU need."""
+    try:
+        require("torch._inductor.cpp_builder:get_cpp_compiler")()
+    except (RuntimeError, OSError):
+        return True
+    return False
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Given them again, it says if each has the same type, device, layout and `requires_grad`."""
+    guards = require("torch._C._dynamo.guards:TensorGuards")
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def settings_guard() -> Callable[[], bool]:
+    """It says if grad mode, autocast, the number of threads and the like are as they are now."""
+    return require("torch._C._dynamo.guards:GlobalStateGuard")().check
+
+
+def note_writes(tensors: Sequence[Tensor]) -> None:
+    """Raise their write counts, as an operation in place does."""
+    torch._C._increment_version(tensors)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def optimizer_hooks(optimizer: Any) -> list[Any]:
+    """The tables of the hooks around its step, the global ones too."""
+    return [
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        require("torch.optim.optimizer:_global_optimizer_pre_hooks"),
+        require("torch.optim.optimizer:_global_optimizer_post_hooks"),
+    ]
+
+
+def realized(tensor: Tensor) -> Tensor:
+    """Within a graph: Inductor stores it, and does not work it out again wherever it is used."""
+    return require("torch._inductor.inductor_prims:force_stride_order")(tensor, tensor.stride())
