@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from stoker._algorithms.tuning import tuner
+from stoker._compat import compiler
 
 
 @pytest.fixture
@@ -20,6 +21,20 @@ def speed_up(monkeypatch):
 
     set_to(2.0)
     return set_to
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The graphs of `compile="step"`, which are traced for real and then run without Inductor."""
+    made = []
+
+    def interpret(graph, inputs, options):
+        made.append(graph)
+        return torch.no_grad()(lambda tensors: graph(*tensors))
+
+    monkeypatch.setattr(compiler, "compile_graph", interpret)
+    monkeypatch.setattr(compiler, "realized", lambda tensor: tensor)
+    return made
 
 
 @pytest.fixture

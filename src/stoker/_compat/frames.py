@@ -5,7 +5,11 @@ import traceback
 from types import FrameType
 
 # Tracing, and lowering a graph. A backward graph is lowered later, without tracing.
-COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
+COMPILER_MODULES = (
+    "torch._dynamo.convert_frame",
+    "torch._inductor.compile_fx",
+    "stoker._compat.compiler",
+)
 _DEBUGGER_MODULES = ("bdb", "pdb", "pydevd")
 
 

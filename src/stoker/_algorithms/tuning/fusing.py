@@ -1,7 +1,7 @@
 """An optimizer's fused kernel."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, optim
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from stoker._algorithms.optimizers import align_state, parameters_of
 from stoker._algorithms.tuning.benchmark import agree, timed
+from stoker._algorithms.tuning.options import momenta_of
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)  # A subclass may step otherwise.
 _SAMPLE_ELEMENTS = 2**22
@@ -87,6 +88,7 @@ class ProxyOptimizer:
     def __init__(self, optimizer: Optimizer, *, fused: bool) -> None:
         trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
         share = min(1.0, _SAMPLE_ELEMENTS / max(1, sum(tensor.numel() for tensor in trained)))
+        self.share = share
         generator = torch.Generator().manual_seed(0)
 
         def proxy(parameter: Tensor) -> Tensor:
@@ -106,6 +108,14 @@ class ProxyOptimizer:
         self.weights = parameters_of(self._optimizer)
         self.seconds = functools.partial(timed, self._optimizer.step, self.weights[0].device)
         self._optimizer.step()  # The first step creates the state, and is not timed.
+
+    def idle(self, momentum: float) -> "ProxyOptimizer":
+        """Take the gradient from half of the weights, as dead units do, and set their momentum."""
+        for weight in self.weights:
+            cast(Tensor, weight.grad)[::2] = 0
+        for tensor in momenta_of(self._optimizer):
+            tensor[::2] = momentum
+        return self
 
     def agrees_with(self, other: "ProxyOptimizer") -> bool:
         tolerance = 1e-4 if min(tensor.itemsize for tensor in self.weights) >= 4 else 5e-2

@@ -3,14 +3,17 @@
 from typing import Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from stoker._algorithms.closures import needs_closure
 from stoker._algorithms.compiling import CompiledPipeline
 from stoker._algorithms.forward import ForwardPass
 from stoker._algorithms.optimizers import align_state, parameters_of
+from stoker._algorithms.updater import Updater
 from stoker._compat.modules import is_convolution, parameter_table
+from stoker._utils.denormals import FLUSH_PERIOD, flush_denormals
+from stoker._utils.devices import is_dense
 from stoker.evaluation import Pipeline
 
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -58,6 +61,38 @@ class ChannelsLast:
         self._changed = self._changed if on else []
         for optimizer in self._optimizers:
             align_state(optimizer)
+
+
+class Flushing:
+    """Now and then, sets the negligible parts of the optimizers' momentum to zero."""
+
+    def __init__(self, updater: Updater) -> None:
+        self._updater, self._on = updater, False
+
+    def candidates(self) -> list[Optimizer]:
+        if self._updater.forward.device.type != "cpu":
+            return []
+        return [
+            optimizer
+            for optimizer in self._updater.optimizers
+            if type(optimizer) in (optim.Adam, optim.AdamW)
+            or (type(optimizer) is optim.SGD and optimizer.param_groups[0]["momentum"])
+        ]
+
+    def switch(self, on: bool) -> None:
+        self._on = on
+
+    def before_step(self) -> None:
+        if self._on and not self._updater.context.step % FLUSH_PERIOD:
+            for optimizer in self.candidates():
+                for tensor in filter(is_dense, momenta_of(optimizer)):
+                    flush_denormals(tensor)
+
+
+def momenta_of(optimizer: Optimizer) -> list[Tensor]:
+    names = ("exp_avg", "exp_avg_sq", "momentum_buffer")
+    found = (state.get(name) for state in optimizer.state.values() for name in names)
+    return [each for each in found if isinstance(each, Tensor) and each.is_floating_point()]
 
 
 class Compilation:

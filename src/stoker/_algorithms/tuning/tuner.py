@@ -1,16 +1,18 @@
 """Which options a run uses: chosen once, before its first update, and kept in its checkpoints."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from stoker._algorithms.batch_group import first_batch
-from stoker._algorithms.tuning.benchmark import best_times
+from stoker._algorithms.tuning.benchmark import best_times, timed
 from stoker._algorithms.tuning.fusing import Fusing, ProxyOptimizer
-from stoker._algorithms.tuning.options import ChannelsLast, Compilation, Option
+from stoker._algorithms.tuning.options import ChannelsLast, Compilation, Flushing, Option
 from stoker._algorithms.tuning.trials import Outcome, Trial
 from stoker._algorithms.updater import Updater
+from stoker._algorithms.whole_step.runner import WholeStep
 from stoker._compat.modules import is_compile_wrapper
 from stoker._parallel import ranks
 from stoker._probing.refusals import NOT_SAFE, UncheckableError
@@ -22,11 +24,15 @@ from stoker.evaluation import DataParallelPipeline
 
 # These names are part of the checkpoint format.
 CHANNELS_LAST, COMPILE, FUSED = "channels_last", "compile", "fused optimizer"
+DENORMALS, WHOLE_STEP = "flushing denormals", 'compile="step"'
 
 _LEAST_SPEED_UP = 1.05
 _MOST_BAD_BATCHES = 5
 _COMPILES_ON = ("cuda",)
 _SECONDS_THAT_REPAY_COMPILING = 600  # Compiling takes about a minute, and saves a tenth.
+# Compiling a whole step takes so many seconds, and more for each parameter. It saves such a share.
+_COMPILE_SECONDS, _COMPILE_SECONDS_EACH, _SAVED_SHARE = 12.0, 0.7, 0.25
+_DENORMAL = 1e-41
 
 
 class _RejectedError(Exception):
@@ -41,17 +47,21 @@ class Tuner:
         verdicts: what each trial showed, in words.
     """
 
-    def __init__(self, updater: Updater, whole_step: object) -> None:
+    def __init__(self, updater: Updater, whole_step: WholeStep | None) -> None:
         self._updater, self._forward = updater, updater.forward
         self._pipeline = updater.forward.pipeline
         self._fusing = Fusing(updater.optimizers)
         self._layout = ChannelsLast(self._pipeline, updater.optimizers)
+        self._flushing, self._whole_step = Flushing(updater), whole_step
         self._options: dict[str, Option] = {
             CHANNELS_LAST: self._layout,
             COMPILE: Compilation(self._forward),
             FUSED: self._fusing,
+            DENORMALS: self._flushing,
         }
-        updater.step_hooks.append(self._fusing.guard)
+        if whole_step:
+            self._options[WHOLE_STEP] = whole_step
+        updater.step_hooks += [self._fusing.guard, self._flushing.before_step]
         self.chosen: list[str] | None = None
         self.verdicts: dict[str, str] = {}
         self._on = False
@@ -71,6 +81,8 @@ class Tuner:
             if self._try_on_the_model(batch):
                 if self._fusing.candidates():
                     self._try(FUSED, self._time_fusing, "update")
+                if self._flushing.candidates():
+                    self._try(DENORMALS, self._time_flushing, "update with dead units")
                 return self._report()
         except BaseException:
             self.chosen = None
@@ -109,8 +121,9 @@ class Tuner:
             and not (self._forward.compiled or isinstance(self._pipeline, DataParallelPipeline))
             and not any(map(is_compile_wrapper, self._pipeline.modules()))
         )
+        may_compile_step = self._may_compile_step()
         has_convolutions = bool(self._layout.weights())
-        if not (has_convolutions or may_compile):
+        if not (has_convolutions or may_compile or may_compile_step):
             return True
         with self._keeping_weights():
             try:
@@ -122,13 +135,33 @@ class Tuner:
                 return self._bad_batches >= _MOST_BAD_BATCHES or NOT_SAFE in str(reason)
             if has_convolutions:
                 self._try(CHANNELS_LAST, lambda: self._time(CHANNELS_LAST, trial, usual))
-            if may_compile:
+            if may_compile_step:
+                self._consider_whole_step(trial)
+            elif may_compile:
                 passes = (steps_left or 0) * self._forward.count_micro_batches(batch)
                 if max(ranks.all_gather(trial.seconds() * passes)) < _SECONDS_THAT_REPAY_COMPILING:
                     self.verdicts[COMPILE] = "the run is too short to repay it"
                 else:
                     self._try(COMPILE, lambda: self._time(COMPILE, trial, usual))
         return True
+
+    def _may_compile_step(self) -> bool:
+        whole_step = self._whole_step
+        if not whole_step or whole_step.is_asked_for or self._updater.context.steps_left is None:
+            return False
+        return whole_step.is_possible()
+
+    def _consider_whole_step(self, trial: Trial) -> None:
+        """It cannot be timed before it is compiled, and that is a few steps later."""
+        assert self._whole_step and self.chosen is not None
+        seconds = min(trial.seconds(), trial.seconds()) * (self._updater.context.steps_left or 0)
+        cost = _COMPILE_SECONDS + _COMPILE_SECONDS_EACH * len(self._updater.parameters())
+        if seconds * _SAVED_SHARE < cost:
+            self.verdicts[WHOLE_STEP] = "the run is too short to repay it"
+            return
+        self.verdicts[WHOLE_STEP] = "the run is long enough to repay it"
+        self.chosen.append(WHOLE_STEP)
+        self._whole_step.judge = functools.partial(_judge, self._updater, trial)
 
     @contextmanager
     def _keeping_weights(self) -> Iterator[None]:
@@ -176,6 +209,14 @@ class Tuner:
         times = list(map(_time_fused_kernel, self._fusing.candidates()))
         return sum(usual for usual, _ in times), sum(fused for _, fused in times)
 
+    def _time_flushing(self) -> tuple[float, float]:
+        """Denormals take hundreds of steps to appear, so the trial plants them."""
+        optimizer, fused = self._flushing.candidates()[0], FUSED in (self.chosen or ())
+        usual, flushed = _on_all(
+            lambda: [ProxyOptimizer(optimizer, fused=fused).idle(x) for x in (_DENORMAL, 0.0)]
+        )
+        return best_times(usual.seconds, flushed.seconds)
+
     def _report(self) -> None:
         if self._updater.context.quiet or not ranks.is_main():
             return
@@ -184,6 +225,17 @@ class Tuner:
             for name, verdict in self.verdicts.items()
         ]
         print("\n".join(lines) or "Tuning found no option for this model and optimizer.")
+
+
+def _judge(updater: Updater, trial: Trial, compiled_step: Callable[[], object]) -> str | None:
+    """Why the compiled step is not worth keeping."""
+    fused = [bool(each.param_groups[0]["fused"]) for each in updater.optimizers]
+    proxies = [ProxyOptimizer(o, fused=f) for o, f in zip(updater.optimizers, fused, strict=True)]
+    usual, compiled = best_times(
+        lambda: trial.seconds() + sum(proxy.seconds() / proxy.share for proxy in proxies),
+        lambda: timed(compiled_step, updater.forward.device),
+    )
+    return f"it was only {usual / compiled:.2f} times as fast" if compiled > usual else None
 
 
 def _time_fused_kernel(optimizer: Any) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from stoker._algorithms.whole_step.errors import UncapturableError, in_one_line
 from stoker._algorithms.whole_step.observers import Observers
 from stoker._algorithms.whole_step.program import Program, slots_of
 from stoker._algorithms.whole_step.shapes import BatchForms, flatten
-from stoker._algorithms.whole_step.support import require_plain_batch, require_supported
+from stoker._algorithms.whole_step.support import require_compilable, require_supported
 from stoker._algorithms.whole_step.tracing import SideEffectError, Trace, trace_pass
 from stoker._errors import warn
 from stoker._parallel import ranks
@@ -56,6 +56,14 @@ class WholeStep:
 
     def switch(self, on: bool) -> None:
         self._updater.is_compiled = (on or self.is_asked_for) and not self.reason
+
+    def is_possible(self) -> bool:
+        """As far as the set-up shows."""
+        try:
+            require_supported(self._updater)
+        except UncapturableError:
+            return False
+        return True
 
     def run(self, batch: Any) -> Result | None:
         """Take the step on `batch`. `None` if it has done nothing, and an eager step is due."""
@@ -142,8 +150,7 @@ class WholeStep:
     def _compile(self, batch: Any, tensors: list[Tensor]) -> Program | None:
         """`None` if an eager step must first make some of the optimizer's state."""
         updater, started = self._updater, time.perf_counter()
-        require_supported(updater)
-        require_plain_batch(tensors)
+        require_compilable(updater, tensors)
         self._say("Compiling the step: tracing it.")
         trace = self._trace(batch)
         if (slots := slots_of(trace, updater)) is None:
@@ -157,7 +164,8 @@ class WholeStep:
         self._changes.stop_watching()  # The optimizer's counters may have moved to the device.
         self._changes.start_watching()
         self._say(f"Compiled the step in {format_duration(time.perf_counter() - started)}.")
-        if self.judge and (reason := self.judge(lambda: self._dry_run(program, tensors))):
+        judge, self.judge = self.judge, None
+        if judge and (reason := judge(lambda: self._dry_run(program, tensors))):
             raise UncapturableError(reason)
         return program
 

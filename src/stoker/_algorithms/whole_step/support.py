@@ -28,9 +28,6 @@ def require_supported(updater: Updater) -> None:
         ),
         "precision='fp16' needs a gradient scaler. 'bf16' does not": lambda: updater.scaler,
         f"the device is {forward.device.type}": lambda: forward.device.type not in ("cpu", "cuda"),
-        "no C++ compiler was found. Install g++, or name another in CXX": lambda: (
-            forward.device.type == "cpu" and missing_compiler()
-        ),
     }
     for reason, applies in refusals.items():
         if applies():
@@ -39,6 +36,10 @@ def require_supported(updater: Updater) -> None:
         updates.require_supported(optimizer)
 
 
-def require_plain_batch(tensors: list[Tensor]) -> None:
+def require_compilable(updater: Updater, tensors: list[Tensor]) -> None:
+    """The rest, for a batch of these tensors. Looking for the compiler takes seconds of imports."""
+    require_supported(updater)
+    if updater.forward.device.type == "cpu" and missing_compiler():
+        raise UncapturableError("no C++ compiler was found. Install g++, or name another in CXX")
     if any(tensor.requires_grad for tensor in tensors):
         raise UncapturableError("a tensor of the batch requires a gradient")
