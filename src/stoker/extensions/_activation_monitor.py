@@ -1,7 +1,7 @@
 """Statistics of each module's output."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from stoker._algorithms.base import compiled_pipelines
 from stoker._compat.dispatch import backward_pass_id
-from stoker._compat.modules import before_each_call, call_uncompiled, is_compiled
+from stoker._compat.modules import before_each_call, call_uncompiled
 from stoker._loop.extension import is_watched
 from stoker._probing.sandbox import Sandbox, in_sandbox
 from stoker._utils import trees
 from stoker._utils.devices import is_dense
-from stoker._utils.modules import has_lazy_tensors, plain_name, unwrap
+from stoker._utils.modules import has_lazy_tensors, unwrap
 from stoker.extensions._activation_statistics import ActivationStatistics
+from stoker.extensions._module_hooks import Unsaved, layer_names, opaque_modules
 from stoker.extensions._monitoring import Sample, StepMonitor
 
 # They tell which dimension of a three-dimensional output holds the units.
@@ -41,11 +41,8 @@ class ActivationMonitor(StepMonitor):
         if is_watched(self.main_loop):
             outputs.leave_out_validation()
         hooks.callback(outputs.names.clear)  # A copy of the model made meanwhile keeps the hooks.
-        # Each module that must not get hooks, with the eager one to dry-run in its place.
-        opaque: dict[nn.Module, nn.Module] = dict(compiled_pipelines(algorithm))
+        opaque = opaque_modules(algorithm)
         inside = {part for eager in opaque.values() for part in eager.modules()}
-        opaque |= {module: module for module in _opaque(algorithm.model) if module not in inside}
-        inside.update(part for eager in opaque.values() for part in eager.modules())
         outputs.hook([module for module in outputs.names if module not in inside], hooks)
         for module, eager in opaque.items():
             outputs.shadow(module, eager, hooks)
@@ -67,42 +64,12 @@ class ActivationMonitor(StepMonitor):
         return finish
 
 
-def _opaque(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that would compute in another way with hooks inside them."""
-    has_fast_path = isinstance(module, nn.TransformerEncoderLayer) and not module.training
-    if is_compiled(module) or has_fast_path:
-        yield module
-    else:
-        for child in module.children():
-            yield from _opaque(child)
-
-
-class _Unsaved:
-    """A hook that does not stop `torch.save(model)`, which a watched loop may call at any time."""
-
-    def __init__(self, hook: Callable[..., None]) -> None:
-        self._hook = hook
-
-    def __call__(self, *args: Any) -> None:
-        self._hook(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # This builtin takes any arguments and does nothing, so the copy does not need Stoker.
-        return getattr, (0, "__init__")
-
-
 class _OutputHooks:
     """The hooks of one step, and what they have seen."""
 
     def __init__(self, model: nn.Module, harmless: Callable[[], Any], *, keep: bool) -> None:
         self._harmless = harmless
-        self.names = {
-            module: plain_name(model, name) or "model"
-            for name, module in model.named_modules()
-            if unwrap(module) is module
-            and not isinstance(module, nn.Sequential | torch.jit.ScriptModule)
-            and "parametrizations" not in name.split(".")
-        }
+        self.names = layer_names(model)
         self.statistics: dict[str, ActivationStatistics] = {}
         self._keep = keep
         self._channels_first = False
@@ -125,7 +92,7 @@ class _OutputHooks:
                 if _is_real_pass() == real:
                     self._see(module, output)
 
-            hooks.enter_context(module.register_forward_hook(_Unsaved(see)))
+            hooks.enter_context(module.register_forward_hook(Unsaved(see)))
 
     def shadow(self, module: nn.Module, eager: nn.Module, hooks: ExitStack) -> None:
         """Before each call of `module`, dry-run `eager` with hooks that the call never sees."""
