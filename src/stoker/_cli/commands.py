@@ -89,7 +89,7 @@ def ls(folder: Folder = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def show(run: Run, as_json: AsJson = False) -> None:
-    """Show one run: findings, config, epochs, a plot, the time split and checkpoints."""
+    """Show one run: findings, config, epochs, a plot, the time split, a profile and checkpoints."""
     folder = _one_run(run)
     with reading(folder) as reader:
         data = {"name": folder.name, "path": shown(folder)} | summary.summarize(reader)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from stoker._cli import terminal
 from stoker._cli.plot import Mark, Trace, plot
+from stoker._cli.profile import print_profile
 from stoker._cli.terminal import Column, text
 from stoker._reports.downsample import downsample
 from stoker._reports.summary import Summary, resumes, score_text, setting_text, unexplained
@@ -30,6 +31,9 @@ def print_run(run: Summary, reader: RunReader) -> None:
         _print_epochs(console, run)
         _print_plot(console, run, reader)
         _print_time(console, run["time"])
+        if run["profiler"]:
+            _section(console, "Profile")
+            print_profile(console, run["profiler"], run["path"])
         _print_checkpoints(console, run["checkpoints"])
 
 

@@ -32,6 +32,10 @@ def take_step(optimizer: Optimizer) -> None:
         step.__wrapped__(optimizer)
 
 
+def is_profiler_running() -> bool:
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+
+
 @functools.cache
 def _wrapper_code() -> Any:
     return Optimizer.profile_hook_step(print).__code__

@@ -61,6 +61,7 @@ def details(reader: RunReader) -> Summary:
         "config": reader.config(),
         "findings": [asdict(finding) for finding in findings],
         "time": _time_split(reader.entry("profile", {})),
+        "profiler": reader.status().get("profiler"),
         "checkpoints": {
             "steps": [int(step) for step in kept.get("steps", [])],
             "best": kept.get("best"),

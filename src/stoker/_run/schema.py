@@ -17,6 +17,7 @@ NEWER_FILE = "history.db-newer"
 LOCK_FILE = "run.lock"
 HEARTBEAT_FILE = ".heartbeat"
 CHECKPOINTS_FOLDER = "checkpoints"
+TRACES_FOLDER = "traces"
 
 # `value` has no declared type, so that integers, reals and text each stay what they are.
 SCHEMA = f"""

@@ -8,6 +8,7 @@ from stoker.extensions._doctor import Doctor
 from stoker.extensions._ema import EMA
 from stoker.extensions._gradient_monitor import GradientMonitor
 from stoker.extensions._printing import Printing
+from stoker.extensions._profiler.extension import Profiler
 from stoker.extensions._progress import ProgressBar
 from stoker.extensions._scheduling import Schedule, StepScheduler
 from stoker.extensions._stopping import EarlyStopping, FinishAfter, TrackTheBest
@@ -25,6 +26,7 @@ __all__ = [
     "FinishAfter",
     "GradientMonitor",
     "Printing",
+    "Profiler",
     "ProgressBar",
     "Schedule",
     "SimpleExtension",

@@ -1,0 +1,1 @@
+"""`Profiler`: recording steps with `torch.profiler`, and adding up their events."""
