@@ -112,4 +112,6 @@ def rewind(stored: RunReader, writer: RunWriter, recorder: Recorder, step: int) 
     position = {"iterations_done": step, "epochs_done": epochs}
     position |= {"batches_in_epoch": step - epoch_start, "epoch_started": step > epoch_start}
     writer.progress.status.update(position | ({"best_scores": best} if best else {}))
+    if (profile := before.get("profiler")) and profile["first_step"] + profile["steps"] - 1 <= step:
+        writer.progress.status["profiler"] = profile
     writer.progress.set_clock(seconds)

@@ -15,7 +15,7 @@ from stoker.extensions._spacing import Spacing
 _DETAILS = ("batch/", "time/", "weights/", "grads/", "updates/", "activations/")
 _OWN_STATUS = {"state", "iterations_done", "epochs_done", "epoch_started", "batches_in_epoch"}
 _OWN_STATUS |= {"limit_epochs", "limit_steps", "batches_per_epoch"}
-_OWN_STATUS |= {"best_scores", "stop_reason", "error", "resume_check"}
+_OWN_STATUS |= {"best_scores", "stop_reason", "error", "resume_check", "profiler"}
 _LONGEST_LIST, _PIPE_WIDTH = 40, 200
 _MARKS = {
     "before_training": "Before training",
