@@ -172,6 +172,7 @@ def test_a_compiled_step_is_one_part_and_gets_no_hooks():
     found = profiled(algorithm, batches(4))
     assert list(seconds(found["parts"])) == ["data", "compiled step", "other"]
     assert seconds(found["operators"])["Wait"] >= DELAY
+    assert seconds(found["operators"], "calls")["compiled kernels"] == 1
     assert found["modules"] == []
 
 

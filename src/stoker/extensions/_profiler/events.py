@@ -72,7 +72,7 @@ class Totals:
                 (self._backward if within == "backward" else self._forward)[module].add(event)
             if name := _operator(event):
                 self._operators[name].add(event)
-                self._calls[name] += event.name != _COMPILED_STEP or not event.cpu_children
+                self._calls[name] += _is_own_call(event)
         self.steps += 1
 
     def summary(self) -> dict[str, Any]:
@@ -163,6 +163,12 @@ def _operator(event: Any) -> str | None:
         return "compiled kernels"  # Inductor's own kernels have no events on a CPU.
     is_range = event.is_user_annotation or event.name.startswith(_NODE)
     return None if is_range else event.name
+
+
+def _is_own_call(event: Any) -> bool:
+    """A compiled step and the graph that it calls are one call."""
+    graphs = (child.name.startswith(_COMPILED_GRAPH) for child in event.cpu_children)
+    return event.name != _COMPILED_STEP or not any(graphs)
 
 
 def _start(event: Any) -> float:
