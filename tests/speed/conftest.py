@@ -33,7 +33,6 @@ def programs(monkeypatch):
         return torch.no_grad()(lambda tensors: graph(*tensors))
 
     monkeypatch.setattr(compiler, "compile_graph", interpret)
-    monkeypatch.setattr(compiler, "realized", lambda tensor: tensor)
     return made
 
 

@@ -16,7 +16,7 @@ from toys import on
 
 from stoker import StokerWarning, fit
 from stoker._algorithms.tuning import tuner
-from stoker._algorithms.whole_step import runner, support, updates
+from stoker._algorithms.whole_step import runner, support
 from stoker.extensions import Schedule
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
@@ -73,10 +73,11 @@ CHANGES = {
     "a module's hook": (2, lambda a: a.model[0].register_forward_hook(lambda m, x, y: y * 3)),
     "a tensor's hook": (2, lambda a: a.model[0].weight.register_hook(lambda g: g * 3)),
     "the rate": (1, lambda a: a.optimizer.param_groups[0].update(lr=0.3, weight_decay=0.1)),
-    "an option": (2, lambda a: a.optimizer.param_groups[0].update(nesterov=True)),
+    "an option": (1, lambda a: a.optimizer.param_groups[0].update(nesterov=True)),
+    "no momentum": (2, lambda a: a.optimizer.param_groups[0].update(momentum=0)),
     "the optimizer's state": (2, lambda a: a.optimizer.state.clear()),
     "the optimizer": (2, lambda a: setattr(a, "optimizer", optim.Adam(a.model.parameters()))),
-    "clipping": (2, lambda a: setattr(a, "clip_norm", 0.01)),
+    "clipping": (1, lambda a: setattr(a, "clip_norm", 0.01)),
 }
 
 
@@ -109,7 +110,7 @@ UNCAPTURABLE = {
     r"with item\(\), at .*test_stale_graphs.py, line": lambda _, logits: logits.std().item(),
     r"with bool\(\)": lambda _, logits: 2.0 if logits.sum() > 0 else 1.0,
     r"with tolist\(\)": lambda self, _: self.tensor.tolist(),
-    "depends on the data": lambda _, logits: logits[logits > 0].mean(),
+    "depends on the data": lambda _, logits: logits[logits > -9].exp().mean(),
     "it prints": lambda *_: print("step") or 1.0,
 }
 
@@ -154,13 +155,6 @@ def test_a_value_outside_python_is_caught_by_the_comparison(programs, monkeypatc
     change = at_step(6, lambda _: monkeypatch.setattr(time, "tzname", ("XYZ", "XYZ")))
     with pytest.warns(StokerWarning, match="its loss was .*, and an eager pass's"):
         quietly(build("step", evaluator), DATA, epochs=1, extensions=[change])
-
-
-def test_a_wrong_update_is_caught(programs, monkeypatch):
-    right = updates.updated
-    monkeypatch.setattr(updates, "updated", lambda r, s, w, g, *rest: right(r, s, w, 2 * g, *rest))
-    with pytest.warns(StokerWarning, match="its last update was not that of SGD"):
-        quietly(build("step"), DATA, epochs=1)
 
 
 def test_a_gradient_hook_gets_eager_steps(programs):

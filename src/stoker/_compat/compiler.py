@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def reads_values(error: BaseException) -> bool:
 def compile_graph(graph: GraphModule, inputs: list[Tensor], options: dict[str, Any]) -> Compiled:
     """Inductor's own function, without the wrappers that take as long as a tiny model's step.
 
-    It checks nothing, and writes to its inputs without telling autograd.
+    It checks nothing, and must run within `raw_operators`.
     """
     inner, made = require("torch._inductor.compile_fx:compile_fx_inner"), []
 
@@ -60,15 +60,14 @@ def compile_graph(graph: GraphModule, inputs: list[Tensor], options: dict[str, A
     ((count, compiled),) = made
     if count != len(inputs):
         raise ValueError("some of its tensors share memory")
-    function = compiled.current_callable
-    below_autograd = require("torch._C:_AutoDispatchBelowAutograd")
-    without_autocast = require("torch._C:_DisableAutocast")
+    function, device = compiled.current_callable, inputs[0].device.type
+    is_casting = torch.is_autocast_enabled(device)  # The graph has its casts already.
+    return torch.autocast(device, enabled=False)(function) if is_casting else function
 
-    def call(tensors: list[Tensor]) -> Sequence[Tensor]:
-        with below_autograd(), without_autocast():
-            return function(tensors)
 
-    return call
+def raw_operators() -> AbstractContextManager[Any]:
+    """Operators within it skip autograd. `no_grad` takes ten times as long to enter."""
+    return require("torch._C:_AutoDispatchBelowAutograd")()
 
 
 def missing_compiler() -> bool:
@@ -108,8 +107,3 @@ def optimizer_hooks(optimizer: Any) -> list[Any]:
         require("torch.optim.optimizer:_global_optimizer_pre_hooks"),
         require("torch.optim.optimizer:_global_optimizer_post_hooks"),
     ]
-
-
-def realized(tensor: Tensor) -> Tensor:
-    """Within a graph: Inductor stores it, and does not work it out again wherever it is used."""
-    return require("torch._inductor.inductor_prims:force_stride_order")(tensor, tensor.stride())

@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
+
+from stoker._compat import require
 
 PRIVATE_SETTINGS = ("_milestones", "_schedule_phases")
 
@@ -55,3 +58,57 @@ def closed_form(scheduler: Any) -> Callable[[], list[Any]] | None:
     """What gives the rates from `last_epoch` alone. A subclass may step otherwise, and has none."""
     is_own = "_get_closed_form_lr" in vars(type(scheduler))
     return scheduler._get_closed_form_lr if is_own else None
+
+
+def fused_sgd(
+    group: Mapping[str, Any],
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    state: Mapping[str, list[Tensor]],
+    scale: Tensor | None,
+    skips: Tensor,
+) -> None:
+    """The kernel of `SGD(fused=True)`, without the Python that takes longer than a small step."""
+    require("torch:_fused_sgd_")(
+        weights,
+        gradients,
+        state.get("momentum_buffer", ()),
+        weight_decay=float(group["weight_decay"]),
+        momentum=group["momentum"],
+        lr=float(group["lr"]),
+        dampening=group["dampening"],
+        nesterov=group["nesterov"],
+        maximize=group["maximize"],
+        is_first_step=False,
+        grad_scale=scale,
+        found_inf=skips,
+    )
+
+
+def fused_adam(
+    group: Mapping[str, Any],
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    state: Mapping[str, list[Tensor]],
+    scale: Tensor | None,
+    skips: Tensor,
+) -> None:
+    """The same for Adam and AdamW. The caller counts the step."""
+    is_decoupled = group["decoupled_weight_decay"]
+    (require("torch:_fused_adamw_") if is_decoupled else require("torch:_fused_adam_"))(
+        weights,
+        gradients,
+        state["exp_avg"],
+        state["exp_avg_sq"],
+        state.get("max_exp_avg_sq", ()),
+        state["step"],
+        lr=float(group["lr"]),
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+        grad_scale=scale,
+        found_inf=skips,
+    )

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from stoker._algorithms.denormals import momenta_of
 from stoker._algorithms.optimizers import align_state, parameters_of
 from stoker._algorithms.tuning.benchmark import agree, timed
-from stoker._algorithms.tuning.options import momenta_of
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)  # A subclass may step otherwise.
 _SAMPLE_ELEMENTS = 2**22
@@ -88,7 +88,6 @@ class ProxyOptimizer:
     def __init__(self, optimizer: Optimizer, *, fused: bool) -> None:
         trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
         share = min(1.0, _SAMPLE_ELEMENTS / max(1, sum(tensor.numel() for tensor in trained)))
-        self.share = share
         generator = torch.Generator().manual_seed(0)
 
         def proxy(parameter: Tensor) -> Tensor:

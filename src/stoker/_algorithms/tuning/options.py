@@ -3,17 +3,16 @@
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn, optim
+from torch import nn, optim
 from torch.optim import Optimizer
 
 from stoker._algorithms.closures import needs_closure
 from stoker._algorithms.compiling import CompiledPipeline
+from stoker._algorithms.denormals import FLUSH_PERIOD, flush_denormals
 from stoker._algorithms.forward import ForwardPass
 from stoker._algorithms.optimizers import align_state, parameters_of
 from stoker._algorithms.updater import Updater
 from stoker._compat.modules import is_convolution, parameter_table
-from stoker._utils.denormals import FLUSH_PERIOD, flush_denormals
-from stoker._utils.devices import is_dense
 from stoker.evaluation import Pipeline
 
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -84,15 +83,7 @@ class Flushing:
 
     def before_step(self) -> None:
         if self._on and not self._updater.context.step % FLUSH_PERIOD:
-            for optimizer in self.candidates():
-                for tensor in filter(is_dense, momenta_of(optimizer)):
-                    flush_denormals(tensor)
-
-
-def momenta_of(optimizer: Optimizer) -> list[Tensor]:
-    names = ("exp_avg", "exp_avg_sq", "momentum_buffer")
-    found = (state.get(name) for state in optimizer.state.values() for name in names)
-    return [each for each in found if isinstance(each, Tensor) and each.is_floating_point()]
+            flush_denormals(self.candidates())
 
 
 class Compilation:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from stoker._algorithms.batch_group import first_batch
 from stoker._algorithms.tuning.benchmark import best_times, timed
 from stoker._algorithms.tuning.fusing import Fusing, ProxyOptimizer
@@ -153,7 +155,8 @@ class Tuner:
 
     def _consider_whole_step(self, trial: Trial) -> None:
         """It cannot be timed before it is compiled, and that is a few steps later."""
-        assert self._whole_step and self.chosen is not None
+        assert self._whole_step
+        assert self.chosen is not None
         seconds = min(trial.seconds(), trial.seconds()) * (self._updater.context.steps_left or 0)
         cost = _COMPILE_SECONDS + _COMPILE_SECONDS_EACH * len(self._updater.parameters())
         if seconds * _SAVED_SHARE < cost:
@@ -161,7 +164,7 @@ class Tuner:
             return
         self.verdicts[WHOLE_STEP] = "the run is long enough to repay it"
         self.chosen.append(WHOLE_STEP)
-        self._whole_step.judge = functools.partial(_judge, self._updater, trial)
+        self._whole_step.judge = functools.partial(_judge, trial, self._forward.device)
 
     @contextmanager
     def _keeping_weights(self) -> Iterator[None]:
@@ -227,14 +230,9 @@ class Tuner:
         print("\n".join(lines) or "Tuning found no option for this model and optimizer.")
 
 
-def _judge(updater: Updater, trial: Trial, compiled_step: Callable[[], object]) -> str | None:
-    """Why the compiled step is not worth keeping."""
-    fused = [bool(each.param_groups[0]["fused"]) for each in updater.optimizers]
-    proxies = [ProxyOptimizer(o, fused=f) for o, f in zip(updater.optimizers, fused, strict=True)]
-    usual, compiled = best_times(
-        lambda: trial.seconds() + sum(proxy.seconds() / proxy.share for proxy in proxies),
-        lambda: timed(compiled_step, updater.forward.device),
-    )
+def _judge(trial: Trial, device: torch.device, compiled_pass: Callable[[], object]) -> str | None:
+    """Why the compiled step is not worth keeping. Its update is never the slower one."""
+    usual, compiled = best_times(trial.seconds, lambda: timed(compiled_pass, device))
     return f"it was only {usual / compiled:.2f} times as fast" if compiled > usual else None
 
 

@@ -1,21 +1,25 @@
 """Which steps run compiled. That depends on the steps alone, so that a resume is exact."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from stoker._algorithms.denormals import FLUSH_PERIOD, flush_denormals
 from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step import checks
 from stoker._algorithms.whole_step.changes import Changes
 from stoker._algorithms.whole_step.errors import UncapturableError, in_one_line
 from stoker._algorithms.whole_step.observers import Observers
-from stoker._algorithms.whole_step.program import Program, slots_of
+from stoker._algorithms.whole_step.program import Program
 from stoker._algorithms.whole_step.shapes import BatchForms, flatten
 from stoker._algorithms.whole_step.support import require_compilable, require_supported
 from stoker._algorithms.whole_step.tracing import SideEffectError, Trace, trace_pass
+from stoker._algorithms.whole_step.updates import updates_for
+from stoker._compat import compiler
 from stoker._errors import warn
 from stoker._parallel import ranks
 from stoker._probing.sandbox import in_sandbox
@@ -36,7 +40,7 @@ class WholeStep:
     Attributes:
         is_asked_for: by the user. Otherwise it is off until tuning switches it on.
         reason: why the rest of the run is eager, if it is.
-        judge: tuning's. It gets a step that changes nothing, and says why not to keep it.
+        judge: tuning's. It gets a compiled pass to time, and says why not to keep it.
         observers: the monitors' hooks in this step, if there are any.
     """
 
@@ -126,19 +130,18 @@ class WholeStep:
         if self._changes.look():
             self._programs = {}
         form, tensors = flatten(batch)
-        key = (form, updater.context.drops_output, updater.clip_norm is None)
+        key = (form, updater.context.drops_output)
         program = self._programs.get(key)
         if program is None and not self._forms.is_common(form, self._steps):
             return None, tensors
         if self._steps == 1 or not self._changes.has_settled or self._has_gradient_hooks():
             return None, tensors
-        if program and program.settings.refresh(True, updater.clip_norm):
+        if program and program.is_current():
             return program, tensors
         if program:
             self._changes.count("an optimizer's options")
         if program := self._compile(batch, tensors):
             self._programs[key], self._checks_left = program, _FIRST_CHECKS
-            program.settings.refresh(True, updater.clip_norm)
         return program, tensors
 
     def _has_gradient_hooks(self) -> bool:
@@ -153,20 +156,23 @@ class WholeStep:
         require_compilable(updater, tensors)
         self._say("Compiling the step: tracing it.")
         trace = self._trace(batch)
-        if (slots := slots_of(trace, updater)) is None:
+        if (updates := updates_for(updater.optimizers, set(trace.leaves))) is None:
             return None
         self._say(f"Compiling the step: building {len(trace.graph.graph.nodes):,} operators.")
         try:
             with rng.preserved():
-                program = Program(trace, slots, updater, tensors)
+                program = Program(trace, updates, updater, tensors)
         except Exception as error:
             raise UncapturableError(f"compiling it failed ({in_one_line(error)})") from error
         self._changes.stop_watching()  # The optimizer's counters may have moved to the device.
         self._changes.start_watching()
         self._say(f"Compiled the step in {format_duration(time.perf_counter() - started)}.")
         judge, self.judge = self.judge, None
-        if judge and (reason := judge(lambda: self._dry_run(program, tensors))):
-            raise UncapturableError(reason)
+        if judge:
+            with program.taking_back():
+                reason = judge(lambda: program.run_pass(tensors))
+            if reason:
+                raise UncapturableError(reason)
         return program
 
     def _trace(self, batch: Any) -> Trace:
@@ -184,42 +190,33 @@ class WholeStep:
         return self._trace(batch)
 
     def _take_step(self, program: Program, batch: Any, tensors: list[Tensor]) -> Result | None:
-        if self._checks_left or not self._steps % _CHECK_PERIOD:
-            return self._take_checked_step(program, batch, tensors)
-        if self.observers:
-            checks.eager_pass(program, self._updater, batch)
-        if result := program.step(tensors):
-            self._updater.count_update()
-        return result
-
-    def _take_checked_step(
-        self, program: Program, batch: Any, tensors: list[Tensor]
-    ) -> Result | None:
         updater = self._updater
-        eager = checks.eager_pass(program, updater, batch)
-        if (outputs := self._dry_run(program, tensors)) is None:
-            return None
-        is_narrow = updater.forward.precision != "fp32" or any(
-            tensor.is_floating_point() and tensor.itemsize < 4 for tensor in program.trace.tensors
-        )
-        if difference := checks.difference(program, eager, outputs, is_narrow):
-            raise UncapturableError(f"{difference}. Does it use a value that is not in Python?")
-        del eager, outputs
-        self._checks_left = max(0, self._checks_left - 1)
-        samples = checks.sample_state(program)
-        if result := program.step(tensors):
-            fault = checks.update_difference(program, updater, samples)
+        if self._checks_left or not self._steps % _CHECK_PERIOD:
+            self._compare(program, batch, tensors)
+        elif self.observers:
+            checks.eager_pass(program, updater, batch)
+        if compiler.is_profiling():
+            with torch.profiler.record_function("stoker.compiled_step"):
+                result = program.step(tensors, updater.clip_norm)
+        else:
+            result = program.step(tensors, updater.clip_norm)
+        if result:
+            if not self._steps % FLUSH_PERIOD and updater.forward.device.type == "cpu":
+                flush_denormals(updater.optimizers)
             updater.count_update()
-            if fault:
-                self.fall_back(fault)
         return result
 
-    def _dry_run(self, program: Program, tensors: list[Tensor]) -> Sequence[Tensor] | None:
-        program.settings.refresh(False, self._updater.clip_norm)
-        with rng.preserved():
-            done = program.call(tensors)
-        program.settings.refresh(True, self._updater.clip_norm)
-        return done and done[1]
+    def _compare(self, program: Program, batch: Any, tensors: list[Tensor]) -> None:
+        forward = self._updater.forward
+        eager = checks.eager_pass(program, self._updater, batch)
+        if compiled := checks.compiled_pass(program, tensors):
+            sizes = [each.itemsize for each in program.trace.tensors if each.is_floating_point()]
+            is_narrow = forward.precision != "fp32" or min(sizes) < 4
+            # Convolutions on a GPU round to TF32.
+            tolerance = 0.05 if is_narrow else 1e-4 if forward.device.type == "cpu" else 5e-3
+            if difference := checks.difference(eager, compiled, tolerance):
+                raise UncapturableError(f"{difference}. Does it use a value from outside Python?")
+            self._checks_left = max(0, self._checks_left - 1)
 
     def _say(self, line: str) -> None:
         if not self._updater.context.quiet:
