@@ -42,13 +42,18 @@ class Fork:
     def groups(self) -> list[dict[str, Any]]:
         return self.updater.optimizer.param_groups
 
-    def step(self, batch: Any, *, plain: bool = False) -> float:
-        """A `plain` step is the update alone, on dense gradients, which any optimizer takes."""
+    def step(self, batch: Any) -> float:
+        """As the algorithm takes it."""
+        if not self._has_own_step:
+            return self.update(batch)
         with self._pass("step"):
-            if self._has_own_step and not plain:
-                return self._own_step(batch)
+            return self._own_step(batch)
+
+    def update(self, batch: Any, *, dense: bool = False) -> float:
+        """The update alone. With `dense`, the gradients are such as any optimizer takes."""
+        with self._pass("step"):
             loss = self.updater.compute_gradients(trees.clone(batch))[0]
-            for parameter in self.updater.parameters() if plain else ():
+            for parameter in self.updater.parameters() if dense else ():
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.to_dense()
             self.updater.apply_gradients()
@@ -90,9 +95,14 @@ class Fork:
         return contextlib.nullcontext()
 
 
+def can_fork(patient: Patient) -> bool:
+    algorithm = patient.algorithm
+    return updater_of(algorithm) is not None and len(algorithm.find_parts(Updater)) == 1
+
+
 def updater_to_fork(patient: Patient) -> Updater:
     updater = updater_of(patient.algorithm)
-    if updater is None or len(patient.algorithm.find_parts(Updater)) > 1:
+    if updater is None or not can_fork(patient):
         raise UncheckableError("trial runs need an algorithm that is one GradientDescent.")
     return updater
 

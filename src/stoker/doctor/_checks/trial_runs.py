@@ -52,7 +52,7 @@ def cannot_fit(patient: Patient) -> Finding | None:
         with forked(patient, torch.optim.Adam(trainable, rate)) as fork:
             losses: list[float] = []
             while len(losses) < _FIT_STEPS:
-                losses += [fork.step(batch, plain=True) for _ in range(_FIT_CHECK_PERIOD)]
+                losses += [fork.update(batch, dense=True) for _ in range(_FIT_CHECK_PERIOD)]
                 tracer = StepTracer(fork.guard, patient.index, backward=False)
                 with tracer.attached():
                     updater.forward(trees.clone(batch))

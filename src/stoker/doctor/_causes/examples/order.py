@@ -12,6 +12,7 @@ from stoker._utils import trees
 from stoker.doctor._causes.examples import passes
 from stoker.doctor._causes.examples.probe import predictability
 from stoker.doctor._causes.examples.roles import Roles
+from stoker.doctor._checks.forks import can_fork
 from stoker.doctor._evidence import READ, Evidence
 from stoker.doctor._patient import Patient, finding
 from stoker.doctor._sampling import (
@@ -29,7 +30,7 @@ _RISE_OF_LOSS, _GAIN_OF_LOSS, _SHARE_OF_FALL = 0.15, 0.08, 0.05
 def forgetting(patient: Patient, evidence: Evidence) -> str | None:
     """The loss jumps at each new block, and an example tells where in the epoch it stands."""
     data, means = patient.train, evidence.curve.means
-    if is_shuffled(data) or not can_peek_in_use(data) or not passes.can_train(patient):
+    if is_shuffled(data) or not can_peek_in_use(data) or not can_fork(patient):
         return None
     if (count_batches(data) or 0) < _MIN_BATCHES:
         return None

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker._algorithms.base import Algorithm, updater_of
-from stoker._algorithms.updater import Updater
+from stoker._algorithms.base import Algorithm
 from stoker._utils import rng, trees
 from stoker.doctor._causes.examples.roles import Roles, class_numbers, roles_of
+from stoker.doctor._checks.forks import forked, micro_batches
 from stoker.doctor._evidence import FORWARD, READ, Evidence
 from stoker.doctor._patient import Patient
 from stoker.doctor._sampling import draw, reachable_indices, tensors_of
@@ -162,11 +162,6 @@ def _as_scores(output: Tensor, labels: Tensor) -> Tensor | None:
     return None
 
 
-def can_train(patient: Patient) -> bool:
-    updaters = patient.algorithm.find_parts(Updater)
-    return updater_of(patient.algorithm) is not None and len(updaters) == 1
-
-
 def loss_after_training(
     patient: Patient,
     evidence: Evidence,
@@ -176,22 +171,13 @@ def loss_after_training(
 ) -> float:
     """The loss on `scored` after one step on each of `batches`. All is put back."""
     evidence.budget.spend(len(batches) * _TRIAL_STEP + len(scored) * FORWARD)
-    updater = updater_of(patient.algorithm)
-    assert updater is not None
-    forward = updater.forward.eager()
-    with (
-        patient.sandbox(weights=True),
-        updater.probing(forward.unsplit(), optimizer=updater.optimizer),
-        contextlib.ExitStack() as stack,
-    ):
+    batches, scored = micro_batches(patient, batches), micro_batches(patient, scored)
+    with forked(patient) as fork, contextlib.ExitStack() as stack:
         prepare(stack)
-        for batch in map(patient.part_that_fits, batches):
-            updater.compute_gradients(trees.clone(forward.first_micro_batch(batch)))
-            updater.apply_gradients()
+        for batch in batches:
+            fork.update(batch)
         with torch.no_grad():
-            return statistics.fmean(
-                losses_on(patient, list(map(forward.first_micro_batch, scored)))
-            )
+            return statistics.fmean(losses_on(patient, scored))
 
 
 def recent_loss(evidence: Evidence) -> float:

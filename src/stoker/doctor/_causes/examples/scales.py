@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stoker._run.findings import Finding
 from stoker.doctor._causes.examples import passes
+from stoker.doctor._checks.forks import can_fork
 from stoker.doctor._evidence import Evidence
 from stoker.doctor._model_index import described, owner
 from stoker.doctor._patient import Patient, finding
@@ -67,7 +68,7 @@ def _features(
     """The first layer that learns and its inputs, if those are suspect."""
     if "features" in evidence.results:
         return evidence.results["features"]  # type: ignore[no-any-return]
-    if not passes.can_train(patient):
+    if not can_fork(patient):
         return None
     learning = {name for p, name in patient.index.parameter_names.items() if p.requires_grad}
     used = list(patient.forward_trace.used_parameters)

@@ -1,24 +1,27 @@
 """One term of the loss outweighs another, which then learns nothing."""
 
 import statistics
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Adam, AdamW, RMSprop
 
-from stoker._algorithms.base import updater_of
+from stoker._algorithms.forward import ForwardPass
 from stoker._algorithms.optimizers import parameters_of
-from stoker._algorithms.updater import Updater
+from stoker._diagnostics.diagnostic import Diagnostic
 from stoker._probing.refusals import UncheckableError
 from stoker._run.findings import Finding
 from stoker._utils import trees
 from stoker.doctor._causes.objective import reading
 from stoker.doctor._causes.objective.reading import Term
+from stoker.doctor._checks.forks import Fork, forked, micro_batches, updater_to_fork
 from stoker.doctor._evidence import BACKWARD, FORWARD, Evidence
 from stoker.doctor._loss_graph import LossGraph, Node
 from stoker.doctor._loss_recorder import LossRecorder
 from stoker.doctor._patient import Patient, finding
 from stoker.doctor._trace import Trace
+from stoker.evaluation._evaluator import Result
 
 _MIN_STEPS = 100  # Before that, a VAE's code is often still unused.
 _PATIENT_STEPS = 800  # A term that is only outweighed may start to learn once the other has.
@@ -106,16 +109,13 @@ def _price(penalty: Term) -> float:
 def unbalanced_loss(patient: Patient, evidence: Evidence) -> Finding | None:
     """Train a copy with the terms weighted anew, and see whether the starved one then learns."""
     suspicion: _Suspicion = evidence.results["terms"]
-    updater = updater_of(patient.algorithm)
-    if updater is None or updater.uses_closure:
+    if updater_to_fork(patient).uses_closure:
         raise UncheckableError("a trial run needs one GradientDescent, without a closure.")
-    forward = updater.forward.eager()
-    fitting = map(patient.part_that_fits, evidence.batches(patient, _BATCHES))
-    batches = list(map(forward.first_micro_batch, fitting))
+    batches = micro_batches(patient, evidence.batches(patient, _BATCHES))
     scored = batches[:_SCORED_BATCHES]
-    trial = _Trial(patient, updater, suspicion)
     evidence.budget.spend(len(scored) * FORWARD)
-    with patient.sandbox(weights=True), updater.probing(forward.unsplit()):
+    with forked(patient) as fork:
+        trial = _Trial(patient, fork, suspicion)
         before, shuffled = trial.score(scored)
         if not before > _NEAR_SHUFFLED * shuffled:
             return None
@@ -144,12 +144,24 @@ def unbalanced_loss(patient: Patient, evidence: Evidence) -> Finding | None:
     )
 
 
-class _Trial:
-    """Passes in which each term of the loss is at hand. Use it within a sandbox."""
+class _WithLoss(ForwardPass):
+    """The same pass, but another function gives its loss."""
 
-    def __init__(self, patient: Patient, updater: Updater, suspicion: _Suspicion) -> None:
-        self._names, self._updater = patient.index.parameter_names, updater
-        self._suspicion, self._optimized = suspicion, set(parameters_of(updater.optimizer))
+    def __init__(self, forward: ForwardPass, loss_of: Callable[[Any], Tensor]) -> None:
+        super().__init__(forward.pipeline, forward.device, forward.precision)
+        self._loss_of = loss_of
+
+    def __call__(self, batch: Any) -> Result:
+        return self._loss_of(batch), Diagnostic(), None
+
+
+class _Trial:
+    """A fork's passes, in which each term of the loss is at hand."""
+
+    def __init__(self, patient: Patient, fork: Fork, suspicion: _Suspicion) -> None:
+        self._names, self._fork = patient.index.parameter_names, fork
+        self._plain = fork.updater.forward
+        self._suspicion, self._optimized = suspicion, set(parameters_of(fork.updater.optimizer))
 
     def score(self, batches: list[Any]) -> tuple[float, float]:
         """The starved term, and the same with each output given to another example."""
@@ -170,25 +182,28 @@ class _Trial:
         return str(terms[self._suspicion.starved]), name, sum(x.value for x in winners)
 
     def train(self, batches: list[Any]) -> None:
-        for optimizer in self._updater.optimizers:
+        updater = self._fork.updater
+        for optimizer in updater.optimizers:
             if type(optimizer) in (Adam, AdamW, RMSprop):
                 optimizer.state.clear()  # It remembers the winner's gradients for 1,000 steps.
+        updater.forward, updater.clip_norm = _WithLoss(self._plain, self._reweighted_loss), None
+        for step in range(_TRIAL_STEPS):
+            self._fork.update(batches[step % len(batches)])
+
+    def _reweighted_loss(self, batch: Any) -> Tensor:
         _, starved, winners, boost, _ = self._suspicion
         weights = {starved: boost} if boost else dict.fromkeys(winners, _TRIAL_WEIGHT)
-        for step in range(_TRIAL_STEPS):
-            loss, terms = self._forward(batches[step % len(batches)])
-            for index, weight in weights.items():
-                node, factor, _ = terms[index]
-                loss = loss + (weight - 1) * factor * _tensor(node).mean()
-            self._updater.optimizer.zero_grad()
-            loss.backward()
-            self._updater.optimizer.step()
+        loss, terms = self._forward(batch)
+        for index, weight in weights.items():
+            node, factor, _ = terms[index]
+            loss = loss + (weight - 1) * factor * _tensor(node).mean()
+        return loss
 
     def _forward(self, batch: Any) -> tuple[Tensor, list[Term]]:
         recorder = LossRecorder(LossGraph(), self._names, self._optimized, [], keep=True)
         batch = trees.clone(batch)
         with recorder:
-            loss = self._updater.forward(batch)[0]
+            loss = self._plain(batch)[0]
             node = recorder.node_of(loss)
         terms = _terms(node) if node else []
         if recorder.graph.error or len(terms) != self._suspicion.total:
