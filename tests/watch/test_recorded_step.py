@@ -17,6 +17,7 @@ import stoker
 from benchmarks.doctor import CASES
 from stoker._watch.recording import recorder
 from stoker._watch.recording.operations import Fetch
+from stoker.doctor._checks import periodic
 from stoker.extensions import Doctor
 
 
@@ -78,6 +79,12 @@ def in_place(model, x, y):
     return plain(model, x, y)
 
 
+def written_through_a_view(model, x, y):
+    scores = torch.zeros(len(x), 3)
+    scores[:, :].add_(model(x))
+    return F.cross_entropy(scores, y)
+
+
 def through_numpy(model, x, y):
     return plain(model, torch.from_numpy(np.tanh(x.numpy())), torch.tensor(y.tolist()))
 
@@ -130,7 +137,9 @@ def test_a_sound_step_is_examined_and_left_as_it_was(loss_of, batches):
     )
 
 
-@pytest.mark.parametrize("loss_of", [plain, in_place, sizes_read_off, with_penalty])
+@pytest.mark.parametrize(
+    "loss_of", [plain, in_place, written_through_a_view, sizes_read_off, with_penalty]
+)
 def test_the_recording_gives_the_loops_own_loss_on_other_batches(loss_of):
     pairs = []
 
@@ -345,12 +354,14 @@ def test_a_scaler_and_accumulation_are_seen_through():
     assert losses[0] == losses[1]
 
 
-def test_the_validation_loader_is_found_when_the_loop_first_reads_it():
-    x, y = data()
-    model, valid = network(), DataLoader(TensorDataset(x * 255, y), 64)
-    optimizer, loader = torch.optim.Adam(model.parameters(), 0.01), from_loader()
-    with stoker.watch(model, optimizer) as run:
-        for _ in range(2):
+def validate_late(valid_set, train_set=None, *, epochs=2, **options):
+    """The log, and all that watching must leave as it was."""
+    stoker.seed_everything(0)
+    model, valid = network(), DataLoader(valid_set, 64)
+    loader = DataLoader(train_set or TensorDataset(*data()), 32, shuffle=True)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with stoker.watch(model, optimizer, quiet=True, **options) as run:
+        for _ in range(epochs):
             model.train()
             for batch in loader:
                 optimizer.zero_grad()
@@ -361,7 +372,73 @@ def test_the_validation_loader_is_found_when_the_loop_first_reads_it():
             with torch.no_grad():
                 run.record({"valid/loss": sum(plain(model, *batch) for batch in valid) / 4})
             run.end_epoch()
-    assert codes(run.log) == ["preprocessing-mismatch"]
+    return run.log, (model.state_dict(), torch.get_rng_state())
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.3 * torch.randn(8), y
+
+
+def splits(code):
+    x, y = data(512)
+    seen, held = (x[:256], y[:256]), (x[256:], y[256:])
+    if code == "preprocessing-mismatch":
+        held = (255 * held[0], held[1])
+    elif code == "validation-leak":
+        held = (x[128:384], y[128:384])
+    elif code == "bad-split":
+        seen = (x[y < 2][:256], y[y < 2][:256])
+        held = (x[y == 2], y[y == 2])
+    return (Noisy if code == "random-validation" else TensorDataset)(*held), TensorDataset(*seen)
+
+
+@pytest.mark.parametrize(
+    "code", [None, "preprocessing-mismatch", "validation-leak", "bad-split", "random-validation"]
+)
+def test_the_validation_loader_is_checked_when_the_loop_first_reads_it(code):
+    log, watched = validate_late(*splits(code))
+    assert codes(log) == ([code] if code else [])
+    unwatched = validate_late(*splits(code), doctor=False)[1]
+    torch.testing.assert_close(watched, unwatched, rtol=0, atol=0)
+
+
+def test_only_checks_that_ask_for_validation_data_are_made_again():
+    seen = []
+
+    def asks(patient):
+        seen.append(patient.valid and patient.valid.dataset)
+        if patient.valid:
+            raise ZeroDivisionError
+
+    def does_not_ask(patient):
+        seen.append("other")
+
+    valid_set, train_set = splits(None)
+    log, _ = validate_late(valid_set, train_set, extensions=[Doctor(checks=[asks, does_not_ask])])
+    assert seen == [None, "other", valid_set]
+    (note,) = log.findings
+    assert note.code == "could-not-check"
+    assert "ZeroDivisionError" in note.message
+    assert "give `watch`" in note.fix
+
+
+def test_a_run_that_resumes_before_it_has_validated_gets_those_checks_only(tmp_path):
+    def old_news(patient):
+        return stoker.Finding("old-news", "warning", None, 0, "Known at the start.", "None.")
+
+    train(epochs=1, run_dir=tmp_path)
+    options = {"run_dir": tmp_path, "start_step": 8, "extensions": [Doctor(checks=[old_news])]}
+    log, _ = validate_late(*splits("validation-leak"), **options)
+    assert codes(log) == ["validation-leak"]
+
+
+def test_a_checkups_note_says_how_to_hide_it_under_watch(monkeypatch):
+    monkeypatch.setattr(periodic, "dead_units", lambda patient: 1 / 0)
+    (note,) = train(epochs=7)[0].findings
+    assert (note.code, note.step) == ("could-not-check", 50)
+    assert "give `watch`" in note.fix
 
 
 @pytest.mark.parametrize("whole", [False, True])

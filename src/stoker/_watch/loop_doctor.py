@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 import itertools
-import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -15,6 +14,7 @@ from stoker._errors import NonFiniteError
 from stoker._log.history import reader_of
 from stoker._parallel import ranks
 from stoker._run.findings import Finding
+from stoker._watch.loader_calls import LoaderCalls
 from stoker._watch.loop_bugs import LoopChecks
 from stoker._watch.recording.algorithm import RecordedStep
 from stoker._watch.recording.learner import StepLearner
@@ -22,17 +22,24 @@ from stoker._watch.recording.linking import Recording
 from stoker.doctor._catalog import UNCHECKED
 from stoker.doctor._monitor import Run, RunMonitor, Subject
 from stoker.doctor._nonfinite import explain
-from stoker.doctor._patient import finding
 from stoker.doctor._report import Report
-from stoker.doctor._reporter import unchecked_note
+from stoker.doctor._reporter import Wording
 from stoker.extensions import Doctor
 
 _SCORE_KEY = re.compile(r"(val|valid|validation|eval|dev|test)[/_]loss")
 # Another of the loop's losses may do what the recorded one leaves undone.
 _ABOUT_ALL_LOSSES = ("no-gradient", "not-optimized", "degenerate-loss", "detached-term")
-_NEED_VALIDATION = ("preprocessing-mismatch",)
 _THE_MODEL = "the model, the loss and the data"
 _ROWS_AT_ONCE = 10_000
+_UNDER_WATCH = Wording(
+    f"To hide this, give `watch` `extensions=[Doctor(ignore=[{UNCHECKED!r}])]`.",
+    "The loss is {loss}.",
+    "To trace it, run the script under `stoker doctor`, with `--steps` past this step.",
+)
+_UNDER_STOKER_DOCTOR = _UNDER_WATCH._replace(
+    how_to_hide="",
+    nan_fix="Check this step's inputs, and each log, root or division that can meet a zero.",
+)
 
 
 class LoopDoctor(Doctor):
@@ -62,14 +69,16 @@ class LoopDoctor(Doctor):
     def before_training(self) -> None:
         algorithm = self.main_loop.algorithm
         self._optimizers = list(algorithm.find_parts(Optimizer).values())
+        loaders = LoaderCalls()
         self._learner = StepLearner(
             algorithm.model,
             self._optimizers,
+            loaders,
             self._examine,
             functools.partial(self._safely, self._explain),
             records_all=self.records_all,
         )
-        self._loop_checks = LoopChecks(algorithm.model, self._optimizers, self._report)
+        self._loop_checks = LoopChecks(algorithm.model, self._optimizers, self._report, loaders)
         self._first_report: Report | None = None
         self._score_keys: list[str] = []
         self._valid: Any = None
@@ -115,8 +124,6 @@ class LoopDoctor(Doctor):
             if key[-4:] == "loss" and key not in self._score_keys and _SCORE_KEY.fullmatch(key):
                 self._score_keys.append(key)
         self._last_row = step
-        if isinstance(loss := row.get("batch/loss"), float) and not math.isfinite(loss):
-            self._note_untraced(step, loss)
         super().on_row(step, row)
 
     def after_training(self) -> None:
@@ -160,14 +167,15 @@ class LoopDoctor(Doctor):
             self._safely(self._end_learning)
         self._loop_checks.conclude()
         self._hook.remove()
-        self._report(*unchecked_note(self._loop_checks.unchecked))
+        if self._monitor:
+            self._report(*self._monitor.unchecked_note(self._loop_checks.unchecked))
 
     def _follow(self) -> None:
         """Make a monitor for the loop as it is known now. What was seen so far is in the notes."""
         loop, learner, optimizers = self.main_loop, self._learner, self._optimizers
         shared = 1 if learner.has_several_losses else len(optimizers)
         learner.replay.parts = learner.parts
-        self._notes.curve.has_reward |= learner.has_moving_targets  # Such a loss need not fall.
+        self._notes.curve.need_not_fall |= learner.has_moving_targets
         algorithm = RecordedStep(
             loop.algorithm.model,
             learner.replay,
@@ -179,9 +187,9 @@ class LoopDoctor(Doctor):
         )
         train = iter(()) if learner.loader is None else learner.loader
         subject = Subject(algorithm, train, self._valid, self._score_keys, [])
-        run = Run(loop.log, loop.progress, loop.flush, self._profile, loop.quiet, None)
-        monitor = self._monitor = RunMonitor(subject, run, self._suite, self._notes)
-        monitor.report = functools.partial(_reworded, monitor.report, self.records_all)
+        wording = _UNDER_STOKER_DOCTOR if self.records_all else _UNDER_WATCH
+        run = Run(loop.log, loop.progress, loop.flush, self._profile, loop.quiet, None, wording)
+        self._monitor = RunMonitor(subject, run, self._suite, self._notes)
 
     def _examine(self) -> None:
         def examine() -> None:
@@ -213,24 +221,13 @@ class LoopDoctor(Doctor):
     def _explain(self, recording: Recording) -> None:
         """The update is still to come, so the weights are those that gave the NaN."""
         loop = self.main_loop
-        if not self._has_named_nan():
+        if not self._notes.has_named_nan():
             step = RecordedStep(loop.algorithm.model, recording.replay, self._optimizers, [])
             error = NonFiniteError(
                 "The loss or its gradient is not finite.", loop.progress.step + 1, recording.batch
             )
             error.updater = step.updater
             self._report(explain(error, loop.log.run_dir, is_raised=False))
-
-    def _note_untraced(self, step: int, loss: float) -> None:
-        if self._has_named_nan():
-            return
-        fix = "To trace it, run the script under `stoker doctor`, with `--steps` past this step."
-        if self.records_all:
-            fix = "Check this step's inputs, and each log, root or division that can meet a zero."
-        self._report(finding("nonfinite-forward", f"The loss is {loss}.", fix, "error", step=step))
-
-    def _has_named_nan(self) -> bool:
-        return any(code.startswith("nonfinite") for code, _, _ in self._notes.reported)
 
     def _meet_validation(self) -> None:
         """A loop shows its validation data only when it first validates."""
@@ -240,8 +237,8 @@ class LoopDoctor(Doctor):
             if self._valid is not None:
                 self._follow()
                 assert self._monitor
-                report = self._monitor.examine(learner.batch, only=_NEED_VALIDATION)
-                self._report(*report.findings)
+                step = max(1, self.main_loop.progress.step)
+                self._monitor.examine_validation(learner.batch, step)
 
     def _safely(self, work: Callable[..., None], *args: Any) -> None:
         if self._monitor:
@@ -259,10 +256,3 @@ class LoopDoctor(Doctor):
 
 def _step_of(point: tuple[str, int, Any]) -> int:
     return point[1]
-
-
-def _reworded(report: Any, is_script: bool, findings: Iterable[Finding], step: int = 0) -> None:
-    fix = "Training is not affected."
-    if not is_script:
-        fix += f" To hide this, give `watch` `extensions=[Doctor(ignore=[{UNCHECKED!r}])]`."
-    report([dataclasses.replace(x, fix=fix) if x.code == UNCHECKED else x for x in findings], step)

@@ -213,10 +213,4 @@ def _extensions(given: Iterable[TrainingExtension], doctor: Any) -> list[Trainin
             )
     if doctor and not any(isinstance(each, Doctor) for each in listed):
         listed.append(Doctor())
-    return [_for_users_loop(each) if isinstance(each, Doctor) else each for each in listed]
-
-
-def _for_users_loop(doctor: Doctor) -> Doctor:
-    replacement = LoopDoctor.like(doctor)
-    replacement.main_process_only = True  # type: ignore[misc]
-    return replacement
+    return [LoopDoctor.like(each) if isinstance(each, Doctor) else each for each in listed]

@@ -22,7 +22,7 @@ from stoker.doctor._moving_targets import need_not_fall
 from stoker.doctor._notes import DoctorNotes
 from stoker.doctor._patient import UNREAD, Check, Patient
 from stoker.doctor._report import Report
-from stoker.doctor._reporter import Reporter, unchecked_note
+from stoker.doctor._reporter import Reporter
 from stoker.doctor._sampling import can_peek_in_use
 from stoker.doctor._subject import Run, Subject, peeked, probe
 from stoker.doctor._trace import Trace
@@ -168,7 +168,8 @@ class Checkups:
         if report.findings or (report.unchecked and self._wants(UNCHECKED)):
             self._flush()
             unchecked = {code: why for code, why in report.unchecked.items() if self._wants(code)}
-            self._reporter.report([*report.findings, *unchecked_note(unchecked)], step)
+            note = self._reporter.unchecked_note(unchecked)
+            self._reporter.report([*report.findings, *note], step)
 
     def _evidence(self, occasion: Occasion, is_last: bool) -> Evidence:
         notes, step, rates = self._notes, self._progress.step, self._notes.rates

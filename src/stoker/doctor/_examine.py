@@ -56,6 +56,7 @@ class CheckSuite:
         self.thorough = thorough
         self.ignored = {ignore} if isinstance(ignore, str) else set(ignore)
         self._custom = [checks] if callable(checks) else list(checks)
+        self._without_validation: set[str] = set()  # These checks were seen not to ask for it.
         if not all(map(callable, self._custom)):
             raise InvalidTypeError("checks must be functions that take a Patient, in a list.")
         # The user's own checks may have any codes.
@@ -64,16 +65,41 @@ class CheckSuite:
             raise InvalidValueError(f"There is no code {code!r}. {suggest(code, CODES)}")
 
     def run(self, patient: Patient, only: Container[str] | None = None) -> Report:
+        names = [name for name in self._checks() if only is None or name in only]
+        return self._joined(list(self._reports(patient, names).values()))
+
+    def run_on_validation(self, patient: Patient) -> Report:
+        """Make the checks that ask for the validation data. One not yet made is tried for that."""
+        names = [name for name in self._checks() if name not in self._without_validation]
+        reports = self._reports(patient, names)
+        return self._joined(
+            [reports[name] for name in names if name not in self._without_validation]
+        )
+
+    def _checks(self) -> dict[str, Check]:
         checks = QUICK | (THOROUGH if self.thorough else {})
         checks = {k: check for k, check in checks.items() if set(k.split(", ")) - self.ignored}
         for check in self._custom:
             name = getattr(check, "__name__", type(check).__name__)
             checks[f"{name} ({len(checks)})" if name in checks else name] = _shielded(check)
-        if only is not None:
-            checks = {name: check for name, check in checks.items() if name in only}
-        report = run_checks(checks, patient)
-        kept = [found for found in folded(report.findings) if found.code not in self.ignored]
-        return Report(sorted(kept, key=lambda f: SEVERITIES.index(f.severity)), report.unchecked)
+        return checks
+
+    def _reports(self, patient: Patient, names: Iterable[str]) -> dict[str, Report]:
+        checks, reports = self._checks(), {}
+        for name in names:
+            requests = patient.validation_requests
+            reports[name] = run_checks({name: checks[name]}, patient)
+            if patient.validation_requests == requests:
+                self._without_validation.add(name)
+            else:
+                self._without_validation.discard(name)
+        return reports
+
+    def _joined(self, reports: list[Report]) -> Report:
+        findings = [found for report in reports for found in report.findings]
+        unchecked = {name: why for report in reports for name, why in report.unchecked.items()}
+        kept = [found for found in folded(findings) if found.code not in self.ignored]
+        return Report(sorted(kept, key=lambda f: SEVERITIES.index(f.severity)), unchecked)
 
 
 def run_checks(checks: Mapping[str, Check], patient: Patient) -> Report:

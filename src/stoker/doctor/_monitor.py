@@ -21,7 +21,7 @@ from stoker.doctor._notes import DoctorNotes
 from stoker.doctor._patient import UNREAD, Patient
 from stoker.doctor._real_step import RealStepTracer, real_step_tracer
 from stoker.doctor._report import Report
-from stoker.doctor._reporter import Reporter, unchecked_note
+from stoker.doctor._reporter import Reporter
 from stoker.doctor._row_reader import RowReader
 from stoker.doctor._sampling import labels_of
 from stoker.doctor._subject import Run, Subject, peeked, probe
@@ -57,14 +57,15 @@ class RunMonitor:
     Attributes:
         due: the next step before and after which there is work.
         report: it records and prints findings, unless they are ignored, repeated or explained.
+        unchecked_note: it makes the note on checks that could not be made, if there are any.
     """
 
     def __init__(self, subject: Subject, run: Run, suite: CheckSuite, notes: DoctorNotes) -> None:
         self._subject, self._run, self._suite = subject, run, suite
         self._progress, self._notes = run.progress, notes
         self._flush = _Flush(run.flush)
-        reporter = Reporter(run.log, notes, suite.ignored, run.quiet)
-        self.report = reporter.report
+        reporter = Reporter(run.log, notes, suite.ignored, run.quiet, run.wording)
+        self.report, self.unchecked_note = reporter.report, reporter.unchecked_note
         self._checkups = Checkups(subject, run, notes, reporter, self._flush)
         self._rows = RowReader(notes, reporter, subject.score_keys, self._checkups.need_not_fall)
         self.due = 0
@@ -79,7 +80,7 @@ class RunMonitor:
             if error is self._flush.error:
                 raise
             reason = f"watching it failed with {type(error).__name__}: {error}"
-            self.report(unchecked_note({"the run": reason}), self._progress.step)
+            self.report(self.unchecked_note({"the run": reason}), self._progress.step)
 
     def expect_data(self) -> None:
         self._rows.expect(self._subject.train)
@@ -140,7 +141,9 @@ class RunMonitor:
             log = self._run.log
             own = [explain(error, None if reader_of(log).has_lost_folder() else log.run_dir)]
         except Exception as failure:
-            own = unchecked_note({"the non-finite step": f"its replay failed with {failure!r}"})
+            own = self.unchecked_note(
+                {"the non-finite step": f"its replay failed with {failure!r}"}
+            )
         of_all_ranks = itertools.chain(*ranks.all_gather(own))
         found = min(of_all_ranks, key=lambda finding: SEVERITIES.index(finding.severity))
         if raises and found.code not in self._suite.ignored:
@@ -159,6 +162,11 @@ class RunMonitor:
         """Make the checks that belong before the first step, and report nothing yet."""
         return self._probe(batch, lambda patient: self._suite.run(patient, only))
 
+    def examine_validation(self, batch: Any, step: int) -> None:
+        """Make those of the first checks that need the validation data, which has come late."""
+        report = self._probe(batch, self._suite.run_on_validation)
+        self.report([*report.findings, *self.unchecked_note(report.unchecked)], step)
+
     def report_examination(self, report: Report, step: int, *, postpones: bool = False) -> bool:
         """With `postpones`, the result is whether some checks must wait for a real step."""
         if "unshuffled-data" in report.unchecked and ranks.world_size() == 1:
@@ -171,7 +179,7 @@ class RunMonitor:
         self.report([x for x in report.findings if x.code not in earlier], step)
         if postpones and any(why.startswith(NOT_SAFE) for why in report.unchecked.values()):
             return True
-        self.report(unchecked_note(report.unchecked), step)
+        self.report(self.unchecked_note(report.unchecked), step)
         return False
 
     def _finish_examination(self, batch: Any, step: int) -> None:
@@ -180,7 +188,7 @@ class RunMonitor:
         unsafe = {name for name, reason in postponed.items() if reason.startswith(NOT_SAFE)}
         report = self.examine(batch, only=unsafe)
         unchecked = {name: why for name, why in postponed.items() if name not in unsafe}
-        self.report([*report.findings, *unchecked_note(unchecked | report.unchecked)], step)
+        self.report([*report.findings, *self.unchecked_note(unchecked | report.unchecked)], step)
 
     @contextmanager
     def _observing(self, tracer: RealStepTracer, batch: Any) -> Iterator[None]:

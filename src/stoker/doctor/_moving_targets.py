@@ -21,7 +21,7 @@ def need_not_fall(algorithm: Algorithm, train: Any, curve: LossCurve) -> bool:
     index = ModelIndex(algorithm)
     # A policy gradient's loss is a weighted sum about zero, which shrinks as the policy improves.
     is_surrogate = bool(curve.means) and abs(curve.level) < -curve.best
-    if index.is_adversarial or curve.has_reward or is_surrogate:
+    if index.is_adversarial or curve.need_not_fall or is_surrogate:
         return True
     if type(train) in (list, tuple):
         return False

@@ -17,7 +17,7 @@ _ADDED_KEYS |= {name: name for name in ("blamed", "initial")}
 _CURVE_KEYS = {name: name for name in ("block", "few_examples", "start", "baseline", "highest")}
 _CURVE_KEYS |= {name: name for name in ("spike", "best", "best_spread", "risen")}
 _CURVE_KEYS |= {name: name for name in ("means", "span", "unmerged")}
-_ADDED_CURVE_KEYS = {name: name for name in ("first", "has_reward")}
+_ADDED_CURVE_KEYS = {"first": "first", "has_reward": "need_not_fall"}
 
 
 @dataclass
@@ -47,6 +47,9 @@ class DoctorNotes:
     scored_epochs: int = 0
     kept: list[Any] = field(default_factory=list)
     curve: LossCurve = field(default_factory=LossCurve)
+
+    def has_named_nan(self) -> bool:
+        return any(code.startswith("nonfinite") for code, _, _ in self.reported)
 
     def state_dict(self) -> dict[str, Any]:
         notes = save_fields(self, _NOTES_KEYS | _ADDED_KEYS)

@@ -39,7 +39,6 @@ class Patient:
         model: its model.
         steps: how long the run will be, or `None`.
         train: the training data. Do not read it while `data_in_use`, as an epoch is under way.
-        valid: the validation data, or `None`.
         schedulers: each learning-rate scheduler, with how often it will step, or `None`.
         index: the names that findings use, as in `index.parameter_names[weight]`.
 
@@ -65,7 +64,7 @@ class Patient:
         self.algorithm, self.steps = algorithm, steps
         self.index = ModelIndex(algorithm)
         self.model: nn.Module = self.index.model
-        self.train, self.valid = train, valid
+        self.train, self._valid, self.validation_requests = train, valid, 0
         self._batch, self.data_in_use = first_batch(batch), batch is not UNREAD
         self._parts = 1
         per_step = [updater.schedulers for updater in algorithm.find_parts(Updater).values()]
@@ -74,6 +73,12 @@ class Patient:
         # The loader's batch is sharded among the ranks, and a rank has room only for its shard.
         size, world_size = getattr(train, "batch_size", None), int(os.environ.get("WORLD_SIZE", 1))
         self._rows = max(2, size // world_size) if size else None
+
+    @property
+    def valid(self) -> Any:
+        """The validation data, or `None`. If `watch` finds it later, the check is made again."""
+        self.validation_requests += 1
+        return self._valid
 
     @property
     def batch(self) -> Any:

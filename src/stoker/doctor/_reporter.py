@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Container, Iterable, Mapping
+from typing import NamedTuple
 
 from stoker._log.log import Log
 from stoker._parallel import ranks
@@ -16,11 +17,29 @@ from stoker.doctor._report import as_text, describe_unchecked
 _MAX_REPORTS = {"loss-spike": 3}  # Any other code is reported once.
 
 
+class Wording(NamedTuple):
+    """The texts that depend on who wrote the loop. The defaults are those of `fit`.
+
+    Attributes:
+        how_to_hide: how to be rid of the note on what could not be checked, if that is possible.
+        nan_message: for a loss that is not finite and was not traced. It takes the `loss`.
+    """
+
+    how_to_hide: str = f"To hide this, pass `Doctor(ignore=[{UNCHECKED!r}])`."
+    nan_message: str = "The loss is {loss}, and the update was not undone."
+    nan_fix: str = (
+        "Train with a `GradientDescent` and `on_nonfinite='raise'`, which finds the cause."
+    )
+
+
 class Reporter:
     """All ranks record the same findings; only the main one prints them."""
 
-    def __init__(self, log: Log, notes: DoctorNotes, ignored: Container[str], quiet: bool) -> None:
+    def __init__(
+        self, log: Log, notes: DoctorNotes, ignored: Container[str], quiet: bool, wording: Wording
+    ) -> None:
         self._log, self._notes, self._ignored, self._quiet = log, notes, ignored, quiet
+        self._wording = wording
 
     def report(self, findings: Iterable[Finding], step: int = 0) -> None:
         reported = self._notes.reported
@@ -33,6 +52,17 @@ class Reporter:
                 self._log.add_finding(found)
                 if not (found.severity == "note" and self._quiet):
                     self.say(f"Doctor's {as_text(found)}")
+
+    def unchecked_note(self, unchecked: Mapping[str, str]) -> list[Finding]:
+        if not unchecked:
+            return []
+        fix = f"Training is not affected. {self._wording.how_to_hide}".rstrip()
+        return [finding(UNCHECKED, "\n".join(describe_unchecked(unchecked)), fix, "note")]
+
+    def report_untraced_nan(self, loss: float, step: int) -> None:
+        if not self._notes.has_named_nan():
+            message, fix = self._wording.nan_message.format(loss=loss), self._wording.nan_fix
+            self.report([finding("nonfinite-forward", message, fix, "error")], step)
 
     def withdraw(self, reasons: Mapping[str, str], step: int) -> None:
         """Take back the findings with these codes. They may be made again."""
@@ -58,10 +88,3 @@ class Reporter:
     def say(self, text: str) -> None:
         if ranks.is_main():
             print(text, file=sys.stderr, flush=True)
-
-
-def unchecked_note(unchecked: Mapping[str, str]) -> list[Finding]:
-    if not unchecked:
-        return []
-    fix = f"Training is not affected. To hide this, pass `Doctor(ignore=[{UNCHECKED!r}])`."
-    return [finding(UNCHECKED, "\n".join(describe_unchecked(unchecked)), fix, "note")]

@@ -11,7 +11,6 @@ from stoker._utils import trees
 from stoker.doctor._checks.curves import BLOCK, Rates, overfitting
 from stoker.doctor._moving_targets import names_a_reward
 from stoker.doctor._notes import DoctorNotes
-from stoker.doctor._patient import finding
 from stoker.doctor._reporter import Reporter
 
 _MAX_SCORES, _NEWEST_SCORES = 200, 4  # Beyond the limit, all but the newest are thinned out.
@@ -45,10 +44,10 @@ class RowReader:
             rate = row.get("batch/lr", 0.0)
             self._notes.rates = Rates(rate, rate, rate, rate, last_alive=1)
         if step % BLOCK == 1 or "train/loss" in row:  # Searching every row's keys would be slow.
-            self._curve.has_reward = self._curve.has_reward or names_a_reward(row)
+            self._curve.need_not_fall = self._curve.need_not_fall or names_a_reward(row)
         if (loss := row.get("batch/loss")) is not None and "batch/skipped" not in row:
             if not math.isfinite(loss):
-                self._note_unchecked_step(step, loss)
+                self._reporter.report_untraced_nan(loss, step)
             # An epoch's last batch may be a few examples, and its loss anything.
             elif not (self._ends_short and "train/loss" in row):
                 self._curve.block.append((step, loss))
@@ -78,14 +77,6 @@ class RowReader:
             del scores[1:-_NEWEST_SCORES:2]
         if self._reporter.wants("overfitting"):
             self._report(overfitting(name, scores, self._curve.start or trained), step)
-
-    def _note_unchecked_step(self, step: int, loss: float) -> None:
-        if not any(code.startswith("nonfinite") for code, _, _ in self._notes.reported):
-            message = f"The loss is {loss}, and the update was not undone."
-            fix = (
-                "Train with a `GradientDescent` and `on_nonfinite='raise'`, which finds the cause."
-            )
-            self._reporter.report([finding("nonfinite-forward", message, fix, "error")], step)
 
     def _report(self, found: Finding | None, step: int = 0) -> None:
         if found and self._reporter.wants(found.code):

@@ -11,6 +11,7 @@ from stoker._probing.shards import without_shards
 from stoker._run.progress import Progress
 from stoker.doctor._patient import UNREAD, Patient
 from stoker.doctor._report import Report
+from stoker.doctor._reporter import Wording
 from stoker.doctor._sampling import peek
 from stoker.doctor._trace import Trace
 
@@ -37,6 +38,7 @@ class Run(NamedTuple):
         flush: passes all finished rows to `read_row`.
         profile: gives the seconds spent so far on `read_data` and on `training`.
         around_next_step: enters a context manager around the next step, if the loop allows that.
+        wording: the texts that depend on who wrote the loop.
     """
 
     log: Log
@@ -45,6 +47,7 @@ class Run(NamedTuple):
     profile: Callable[[], Mapping[str, Any]]
     quiet: bool
     around_next_step: Callable[[AbstractContextManager[Any]], None] | None
+    wording: Wording = Wording()
 
 
 def probe(

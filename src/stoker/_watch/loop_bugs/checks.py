@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stoker._run.findings import Finding
+from stoker._watch.loader_calls import LoaderCalls
 from stoker._watch.loop_bugs.base import Check, Loop
 from stoker._watch.loop_bugs.clipping import Clipping
 from stoker._watch.loop_bugs.events import Calls
@@ -39,7 +40,11 @@ class LoopChecks:
     """
 
     def __init__(
-        self, model: nn.Module, optimizers: Iterable[Optimizer], report: Callable[[Finding], None]
+        self,
+        model: nn.Module,
+        optimizers: Iterable[Optimizer],
+        report: Callable[[Finding], None],
+        loaders: LoaderCalls | None = None,
     ) -> None:
         self.unchecked: dict[str, str] = {}
         loop = self._loop = Loop(model, list(optimizers), report)
@@ -48,7 +53,7 @@ class LoopChecks:
         self._checks: list[Check] = [self._passes, Gradients(loop), self._clipping, self._schedules]
         self._checks += [Modes(loop, self._passes), Scoring(loop), KeptGraphs(loop)]
         self._checks += [RecreatedOptimizers(loop)]
-        self._calls = Calls(self._on_call)
+        self._calls = Calls(self._on_call, loaders)
         self._window: ExitStack | None = None
         self._updates_left = self._last_window_step = self._updates_seen = self._next_look = 0
         self._occasions: Counter[str] = Counter()

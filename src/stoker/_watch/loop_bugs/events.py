@@ -14,9 +14,9 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
-from stoker._compat.loaders import iterator_class
 from stoker._compat.loops import REPLICATE, norm_clippers, unhook_replica
 from stoker._compat.modules import before_each_call
+from stoker._watch.loader_calls import LoaderCalls
 from stoker._watch.patches import LoopThread, intercepting
 
 _STEPPING_SCHEDULERS = (
@@ -63,8 +63,8 @@ class Listener:
 class Calls:
     """Turns the calls into `tell(event, *arguments)`, where `event` names a `Listener`'s method."""
 
-    def __init__(self, tell: Callable[..., None]) -> None:
-        self._tell = tell
+    def __init__(self, tell: Callable[..., None], loaders: LoaderCalls | None = None) -> None:
+        self._tell, self._loaders = tell, loaders or LoaderCalls()
         self._running: set[str] = set()
         self._scaled: tuple[Tensor, Tensor] | None = None
 
@@ -72,7 +72,7 @@ class Calls:
     def rare_calls(self) -> Iterator[None]:
         """Those that an ordinary step does not make."""
         with (
-            intercepting(DataLoader, "__iter__", self._iter),
+            self._loaders.passes(self._tell),
             intercepting(nn.Module, "eval", self._eval),
             intercepting(lr_scheduler.ReduceLROnPlateau, "step", self._scheduler_step),
         ):
@@ -81,7 +81,6 @@ class Calls:
     @contextmanager
     def step_calls(self) -> Iterator[None]:
         patches: list[tuple[Any, str, Callable[..., Any]]] = [
-            (iterator_class(), "__next__", self._next),
             (torch.autograd, "backward", self._backward),
             (nn.utils, "clip_grad_value_", self._clip_value),
             (GradScaler, "scale", self._scale),
@@ -91,6 +90,7 @@ class Calls:
             *((kind, "step", self._scheduler_step) for kind in _STEPPING_SCHEDULERS),
         ]
         with ExitStack() as stack:
+            stack.enter_context(self._loaders.batches(self._tell))
             for patch in patches:
                 stack.enter_context(intercepting(*patch))
             stack.enter_context(register_optimizer_step_pre_hook(self._hook("before_update")))
@@ -113,20 +113,6 @@ class Calls:
             return call(*args, **kwargs)
         finally:
             self._running.discard(kind)
-
-    def _iter(self, original: Any, loader: DataLoader[Any]) -> Any:
-        iterator = original(loader)
-        self._tell("on_pass", loader, iterator)
-        return iterator
-
-    def _next(self, original: Any, iterator: Any) -> Any:
-        try:
-            batch = original(iterator)
-        except StopIteration:
-            self._tell("on_exhausted", iterator)
-            raise
-        self._tell("on_batch", iterator, batch)
-        return batch
 
     def _eval(self, original: Any, module: nn.Module) -> Any:
         self._tell("on_eval", module)

@@ -20,6 +20,7 @@ from stoker._probing.sandbox import Sandbox, in_sandbox
 from stoker._utils import trees
 from stoker._utils.devices import tensor_norms
 from stoker._utils.modules import parameters_and_buffers
+from stoker._watch.loader_calls import LoaderCalls
 from stoker._watch.recording import linking
 from stoker._watch.recording.linking import Recording
 from stoker._watch.recording.loaders import LoaderWatch
@@ -56,6 +57,7 @@ class StepLearner:
         self,
         model: nn.Module,
         optimizers: list[Optimizer],
+        loader_calls: LoaderCalls,
         on_first: Callable[[], None],
         on_nonfinite: Callable[[Recording], None],
         *,
@@ -63,7 +65,7 @@ class StepLearner:
     ) -> None:
         self._model, self._optimizers, self._records_all = model, optimizers, records_all
         self._on_first, self._on_nonfinite = on_first, on_nonfinite
-        self.loaders = LoaderWatch(model)
+        self._loader_calls, self.loaders = loader_calls, LoaderWatch(model, loader_calls)
         self.replay = Replay([], Slot(BATCH, 0), 0, obstacle=_NO_BACKWARD)
         self.batch: Any = None
         self.loader: Any = None
@@ -152,8 +154,10 @@ class StepLearner:
         trained = (tensor for each in self._optimizers for tensor in parameters_of(each))
         recorder = self._recorder = Recorder(self._on_backward, trained)
         self._recording.callback(setattr, self, "_recorder", None)
-        self._recording.callback(vars(self.loaders).update, on_batch=None, around_loading=None)
-        self.loaders.on_batch, self.loaders.around_loading = recorder.note_fetch, recorder.paused
+        self._recording.callback(setattr, self.loaders, "on_batch", None)
+        self._recording.callback(setattr, self._loader_calls, "around_loading", nullcontext)
+        self.loaders.on_batch = recorder.note_fetch
+        self._loader_calls.around_loading = recorder.paused
         self._recording.enter_context(recorder.recording())
 
     def _on_backward(self, loss: Tensor | None, origin: Origin | None) -> None:

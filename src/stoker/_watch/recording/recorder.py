@@ -216,9 +216,9 @@ class Recorder(TorchFunctionMode):
 
     def _note_write(self, view: Tensor) -> None:
         if (base := base_of(view)) is not None and base in self._origins:
-            had_origin = self._origins[base]
             operation, _ = self._describe(first_of, (base, view), {})
-            operation.inputs[0] = operation.inputs[0]._replace(origin=had_origin)
+            # If the write gave the base its graph, `_describe` took that for a custom function's.
+            operation.inputs[0] = operation.inputs[0]._replace(origin=self._origins[base])
             self._note_results(operation, [base])
 
     @contextmanager

@@ -58,7 +58,7 @@ class LossCurve:
 
     Attributes:
         few_examples: batches are so small that one hard example can make a spike.
-        has_reward: the run logs a reward or a return, so the loss is not its aim.
+        need_not_fall: the run logs a reward or a return, or the model computes its own targets.
         first: the very first loss. `start` is the median of the first few.
         baseline: the recent losses. Like `highest`, it leaves out spikes.
         spike: the step, loss and usual loss of a spike that is not over yet.
@@ -69,7 +69,7 @@ class LossCurve:
 
     block: list[tuple[int, float]] = field(default_factory=list)
     few_examples: bool = False
-    has_reward: bool = False
+    need_not_fall: bool = False
     start: float | None = None
     first: float = math.nan
     baseline: list[float] = field(default_factory=list)
