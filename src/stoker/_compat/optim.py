@@ -44,6 +44,12 @@ def _wrapper_code() -> Any:
     return Optimizer.profile_hook_step(print).__code__
 
 
+def has_replaced_step(optimizer: Optimizer) -> bool:
+    """A scheduler's wrapper, which only notes the call, does not count."""
+    own = vars(optimizer).get("step")
+    return own is not None and not getattr(own, "_wrapped_by_lr_sched", False)
+
+
 def inner_states(state: Mapping[str, Any]) -> list[Any] | None:
     """The states of the schedulers that a sequential or a chained one is made of."""
     return state.get("_schedulers")

@@ -1,5 +1,6 @@
 """A traced pass with its finite check as one compiled function, and the update that follows it."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step.cuda_graph import CudaGraph
+from stoker._algorithms.whole_step.errors import in_one_line
+from stoker._algorithms.whole_step.indices import CheckedIndices
 from stoker._algorithms.whole_step.tracing import Trace
 from stoker._algorithms.whole_step.updates import GroupUpdate
 from stoker._compat import compiler
@@ -29,10 +32,13 @@ _LOSS, _NUMBERS, _SOUND, _UNSOUND, _SCALE, _GRADIENTS = range(6)
 
 
 class Program:
-    """Unless a step is sound, which means finite and of some weight, it changes no tensor.
+    """Unless a step is sound, it changes no tensor.
+
+    A sound step is finite, has some weight, and uses no index that is out of range.
 
     Attributes:
         written: the tensors that the forward pass changes in place, such as BatchNorm's.
+        failure: the error that the graph has raised, if any.
     """
 
     def __init__(
@@ -47,6 +53,7 @@ class Program:
         self._changed = self.written + [weight for weight, _ in self._owned]
         # Masks and observers hold infinities on purpose.
         self._checked = [t for t in self.written if t.is_floating_point() and t.isfinite().all()]
+        self.failure: str | None = None
         self._clip_norm: float | None = None
         self._limit = torch.ones((), dtype=torch.float32, device=updater.forward.device)
         self._inputs = [*trace.tensors, self._limit]
@@ -80,9 +87,10 @@ class Program:
     def run_pass(self, batch: list[Tensor]) -> tuple[float, dict[Tensor, Tensor]] | None:
         """The loss and the gradients of the optimizers' parameters; `None` unless it is sound."""
         with compiler.raw_operators():
-            outputs = self._call(self._inputs + batch)
-        gradients = {weight: outputs[place] for weight, place in self._owned}
-        return (outputs[_LOSS].item(), gradients) if outputs[_SOUND] else None
+            outputs = self._outputs(batch)
+        if not (outputs and outputs[_SOUND]):
+            return None
+        return outputs[_LOSS].item(), {weight: outputs[place] for weight, place in self._owned}
 
     def step(self, batch: list[Tensor], clip_norm: float | None) -> Result | None:
         """Leave all as an eager step would. With `None`, all is as it was before."""
@@ -93,12 +101,12 @@ class Program:
             self._clip_norm = clip_norm
             self._limit.fill_(clip_norm)
         with compiler.raw_operators():
-            outputs = self._call(self._inputs + batch)
-            scale, flags = None if clip_norm is None else outputs[_SCALE], outputs[_SOUND:_SCALE]
-            for update, places in self._updates:
-                update.apply([outputs[place] for place in places], scale, flags)
-        numbers = outputs[_NUMBERS].tolist()  # This is the one wait for the device, after its work.
-        if not numbers.pop():
+            outputs = self._outputs(batch)
+            for update, places in self._updates if outputs else ():
+                scale = None if clip_norm is None else outputs[_SCALE]
+                update.apply([outputs[place] for place in places], scale, outputs[_SOUND:_SCALE])
+        # This is the one wait for the device, after all its work has been queued.
+        if not (outputs and (numbers := outputs[_NUMBERS].tolist()).pop()):
             rng.restore(random_state or {})
             return None
         compiler.note_writes(self._changed)
@@ -112,6 +120,14 @@ class Program:
         means = dict(zip(self.trace.keys, zip(pairs, pairs, strict=False), strict=False))
         return outputs[_LOSS], OnHost(means), None
 
+    def _outputs(self, batch: list[Tensor]) -> Sequence[Tensor]:
+        """Empty after an error, which an eager pass explains better."""
+        try:
+            return self._call(self._inputs + batch)
+        except (RuntimeError, IndexError) as error:
+            self.failure = in_one_line(error)
+            return ()
+
     def _full_result(self, outputs: Sequence[Tensor]) -> Result:
         """It is made of copies, because a CUDA graph's next run overwrites its outputs."""
         rest, diagnostic = iter(outputs[_GRADIENTS + len(self.trace.leaves) :]), Diagnostic()
@@ -124,23 +140,43 @@ class Program:
         trace, count = self.trace, len(self.trace.tensors)
         old = dict(zip(trace.tensors, tensors, strict=False))
         new = old | {tensor: old[tensor].clone() for tensor in self.written}
-        loss, numbers, *rest = trace.graph(*new.values(), *tensors[count + 1 :])
+        indices = CheckedIndices(trace.graph)
+        loss, *rest = indices.run(*new.values(), *tensors[count + 1 :])
+        numbers, rest = rest[: 2 * len(trace.keys)], rest[2 * len(trace.keys) :]
         # An output must have memory of its own, which the update or a buffer's copy may write to.
         gradients = list(map(_laid_out_like, trace.leaves, rest))
         kept = [tensor.clone() for tensor in rest[len(gradients) :]]
         norm = _sum_of_squares([gradients[place - _GRADIENTS] for _, place in self._owned], loss)
         total = loss + norm + _sum_of_squares([new[tensor] for tensor in self._checked], loss)
-        is_sound = total.isfinite() & (numbers[1] > 0)
+        is_sound = functools.reduce(
+            torch.logical_and, indices.checks, total.isfinite() & (numbers[1] > 0)
+        )
         scale = ((norm.sqrt() + 1e-6) / tensors[count]).clamp(min=1.0).float()
         for tensor in self.written:
             old[tensor].copy_(torch.where(is_sound, new[tensor], old[tensor]))
-        numbers = torch.cat([numbers, is_sound.double().view(1)])
-        return [loss, numbers, is_sound.float(), (~is_sound).float(), scale, *gradients, *kept]
+        return [
+            loss,
+            _vector([*numbers, is_sound]),
+            is_sound.float(),
+            (~is_sound).float(),
+            scale,
+            *gradients,
+            *kept,
+        ]
 
 
 def _sum_of_squares(tensors: list[Tensor], loss: Tensor) -> Tensor:
     wide = (tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors)
     return sum((tensor.square().sum() for tensor in wide), loss.new_zeros((), dtype=torch.float32))
+
+
+def _vector(scalars: list[Tensor]) -> Tensor:
+    """For `stack`, Inductor would make a view of each element at each step."""
+    places = torch.arange(len(scalars), device=scalars[0].device)
+    vector = scalars[0].double()
+    for place, scalar in enumerate(scalars[1:], 1):
+        vector = torch.where(places == place, scalar.double(), vector)
+    return vector
 
 
 def _laid_out_like(leaf: Tensor, gradient: Tensor) -> Tensor:

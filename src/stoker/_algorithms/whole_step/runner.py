@@ -136,6 +136,8 @@ class WholeStep:
             return None, tensors
         if self._steps == 1 or not self._changes.has_settled or self._has_gradient_hooks():
             return None, tensors
+        if program and program.failure:  # The eager step in its place has had no error.
+            raise UncapturableError(f"its graph raised {program.failure}")
         if program and program.is_current():
             return program, tensors
         if program:

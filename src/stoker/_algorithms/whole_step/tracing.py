@@ -45,8 +45,8 @@ class SideEffectError(UncapturableError):
 class Trace:
     """One pass. Its graph takes `tensors` and then the batch's.
 
-    The graph gives the loss, the vector of `keys`, the gradients of `leaves`, and the tensors of
-    `kept`.
+    The graph gives the loss, two numbers for each of `keys`, the gradients of `leaves`, and the
+    tensors of `kept`.
 
     Attributes:
         tensors: the parameters, buffers and other tensors that the pass uses.
@@ -133,7 +133,7 @@ def _run_pass(
             x for x in trees.leaves(output) if hasattr(x, "__dict__") and not torch.is_tensor(x)
         ]:
             raise UncapturableError(f"its output holds a {type(others[0]).__name__}")
-    return [loss, torch.stack(numbers), *reached.values(), *kept]
+    return [loss, *numbers, *reached.values(), *kept]
 
 
 def _as_double(number: Any, device: torch.device) -> Tensor:

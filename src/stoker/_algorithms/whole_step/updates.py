@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from stoker._algorithms.optimizers import align_state
 from stoker._algorithms.whole_step.errors import UncapturableError
 from stoker._compat.compiler import optimizer_hooks
-from stoker._compat.optim import fused_adam, fused_sgd
+from stoker._compat.optim import fused_adam, fused_sgd, has_replaced_step
 from stoker._compat.tensors import each_in_place
 
 
@@ -22,9 +22,7 @@ def require_supported(optimizer: Any) -> None:
     name = type(optimizer).__name__
     if type(optimizer) not in (optim.SGD, optim.Adam, optim.AdamW):
         raise UncapturableError(f"the optimizer is {name}, and not torch's SGD, Adam or AdamW")
-    own_step = vars(optimizer).get("step")
-    is_replaced = own_step and not getattr(own_step, "_wrapped_by_lr_sched", False)
-    if is_replaced or any(optimizer_hooks(optimizer)):
+    if has_replaced_step(optimizer) or any(optimizer_hooks(optimizer)):
         raise UncapturableError(f"{name}.step has a hook or has been replaced")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise UncapturableError(f"{name} is differentiable")
