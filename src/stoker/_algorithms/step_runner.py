@@ -65,6 +65,11 @@ class StepRunner:
         for tuner in self._tuners:
             tuner.switch(True)
 
+    @property
+    def tunes(self) -> bool:
+        """Whether the algorithm, or a part of it, asks for tuning."""
+        return bool(self._tuners)
+
     def begin_training(self) -> None:
         """Put schedule-free optimizers into train mode."""
         self._schedule_free = schedule_free_of(self._algorithm)
