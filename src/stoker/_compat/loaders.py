@@ -72,6 +72,13 @@ def after_worker_signal_setup(action: Callable[[], None]) -> Iterator[None]:
         module._set_worker_signal_handlers = setup
 
 
+def unwatch_workers(iterator: Any) -> None:
+    """While torch watches the workers, it raises wherever this process is when one is killed."""
+    if getattr(iterator, "_worker_pids_set", False):
+        iterator._worker_pids_set = False
+        require(f"{_SIGNALS}:_remove_worker_pids")(id(iterator))
+
+
 def shut_down_workers(data: Any, iterator: Any) -> bool:
     """End the iterator's workers, if it has any. Python's own exit would wait for them forever."""
     if not hasattr(iterator, "_shutdown_workers"):
@@ -81,10 +88,7 @@ def shut_down_workers(data: Any, iterator: Any) -> bool:
         for worker in getattr(iterator, "_workers", ()):
             worker.kill()
 
-    # While torch watches the workers, it raises when one is killed.
-    if getattr(iterator, "_worker_pids_set", False):
-        iterator._worker_pids_set = False
-        require(f"{_SIGNALS}:_remove_worker_pids")(id(iterator))
+    unwatch_workers(iterator)
     impatience = threading.Timer(_GRACE_SECONDS, kill)  # Their batches are not needed.
     impatience.start()
     try:

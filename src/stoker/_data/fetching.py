@@ -17,13 +17,13 @@ def plain_fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any]:
 
 
 def fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any]:
-    fetch = _in_memory_fetcher(loader) or plain_fetcher(loader)
+    fetch = in_memory_fetcher(loader) or plain_fetcher(loader)
     if loader.pin_memory and torch.cuda.is_available():
         return lambda indices: pin_batch(fetch(indices))
     return fetch
 
 
-def _in_memory_fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any] | None:
+def in_memory_fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any] | None:
     """One `index_select` a tensor, where that gives the very batch that collating would."""
     dataset, subsets = loader.dataset, []
     while type(dataset) is Subset:

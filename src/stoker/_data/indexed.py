@@ -10,12 +10,14 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from stoker._compat.loaders import iterates_as_usual
+from stoker._data.feeding.feeder import Feeder
+from stoker._data.feeding.transfers import Transfers
 from stoker._data.fetching import fetcher
 from stoker._data.order import IndexBuffer, draws_only_at_start
 from stoker._data.rng_replay import RngReplayLog
 from stoker._data.sharding import BatchShard
 from stoker._data.source import END, ReadOptions, Source, samplers_of, set_epoch
-from stoker._data.workers import Workers
+from stoker._data.workers import SeededBatches, Task, Workers, worker_options
 from stoker._errors import warn
 from stoker._parallel import ranks
 from stoker._reachable.generators import private_generators, reaches_generator
@@ -41,7 +43,12 @@ def has_exact_length(data: Any) -> bool:
 
 
 class IndexedSource(Source):
-    """With `batch_shard`, all ranks follow the main rank's order, and each loads its slice."""
+    """With `batch_shard`, all ranks follow the main rank's order, and each loads its slice.
+
+    Attributes:
+        feeder: under tuning, it loads in place of a loader that has no workers.
+        transfers: under tuning, the batches of the loader's own workers go through it.
+    """
 
     kind = "indexed"
 
@@ -60,7 +67,11 @@ class IndexedSource(Source):
         self._example_generators = private_generators(loader.dataset, loader.collate_fn)
         self.generators = self._order_generators + self._example_generators
         self.slices = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
-        self._workers = Workers(loader) if loader.num_workers else None
+        self._workers: Workers | None = None
+        if loader.num_workers:
+            self._workers = Workers(SeededBatches(loader), worker_options(loader))
+        self.feeder: Feeder | None = None
+        self.transfers: Transfers | None = None
         self._start: dict[str, Any] | None = None  # The epoch's order follows from this.
         self._rng_log: RngReplayLog | None = None
         self._index_buffer: IndexBuffer | None = None
@@ -95,7 +106,8 @@ class IndexedSource(Source):
     def next(self) -> Any:
         indices = self._next_indices()
         if self._workers and self._loaded is None:
-            self._loaded = self._workers.start(self._tasks(self._position), self._seed)
+            loaded = self._workers.start(self._tasks(self._position), self._seed)
+            self._loaded = self.transfers.ahead(loaded) if self.transfers else loaded
         if indices is END:
             if self._loaded is not None:
                 next(self._loaded, None)  # This lets the workers wind down.
@@ -104,6 +116,8 @@ class IndexedSource(Source):
         self._position += 1
         self._last_indices = indices
         shard = self._shard.take(indices) if self._shard and self.slices else indices
+        if self.feeder:
+            return self.feeder.next(self._tasks(self._position - 1))
         return self._fetch(shard) if self._loaded is None else next(self._loaded)
 
     def state(self) -> dict[str, Any]:
@@ -118,7 +132,7 @@ class IndexedSource(Source):
 
     def resume(self, state: dict[str, Any], epoch: int, position: int | None) -> None:
         # The index buffer has read ahead of the checkpoint, so only a replay restores the order.
-        replayed = position is not None and (self._workers or self._shard)
+        replayed = position is not None and self._reads_ahead()
         with rng.preserved(self._example_generators if replayed else self.generators):
             if position is None:
                 self._load_samplers(state["samplers"])
@@ -135,6 +149,8 @@ class IndexedSource(Source):
     def stop_workers(self) -> bool:
         if self._workers:
             self._workers.stop()
+        if self.feeder:
+            self.feeder.close()
         self._loaded = None  # The index buffer stays, and new workers go on from it.
         return False
 
@@ -145,13 +161,18 @@ class IndexedSource(Source):
         self._indices = iter(self._samplers[0])
         if epoch == 0 or not loader.persistent_workers:
             self._seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-        if not self._workers:
+        if self.feeder:
+            self.feeder.begin_epoch()
+        elif not self._workers:
             self._fetch = fetcher(loader)
         self._index_buffer = self._rng_log = None
-        if self._workers or self._shard:
+        if self._reads_ahead():
             self._index_buffer = IndexBuffer(self._indices, rng.derive_seed(self._seed, epoch))
         elif self.options.resumable and not all(map(draws_only_at_start, self._samplers)):
             self._rng_log = RngReplayLog(rng.capture(), rng_entries)
+
+    def _reads_ahead(self) -> bool:
+        return bool(self._workers or self._shard or self.feeder)
 
     def _next_indices(self) -> Any:
         if self._index_buffer:
@@ -160,7 +181,7 @@ class IndexedSource(Source):
             return self._rng_log.next(self._indices, self._position)
         return next(self._indices, END)
 
-    def _tasks(self, first: int) -> Iterator[Any]:
+    def _tasks(self, first: int) -> Iterator[Task]:
         buffer, epoch = self._index_buffer, self._epoch
         assert buffer is not None
         rank = self._shard.parallelism.data_rank if self._shard else ranks.rank()

@@ -4,16 +4,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
+import torch
 from torch.utils.data import Dataset
 
 from stoker._data import sharding
 from stoker._data.attributes import put_attributes
+from stoker._data.feed_tuner import FeedOptions, FeedTuner
 from stoker._data.indexed import IndexedSource, has_exact_length, is_indexed
 from stoker._data.iterables import ReplayedSource, StatefulSource, has_shuffle_buffer, state_owner
 from stoker._data.sharding import BatchShard
 from stoker._data.source import END, ReadOptions, Source, count_batches, has_distributed_sampler
 from stoker._errors import InvalidTypeError, InvalidValueError, warn
 from stoker._parallel import ranks
+from stoker._reachable.kinds import is_stokers
 
 _NOTHING: Any = ...  # No batch has been read ahead. `None` would be a valid batch.
 
@@ -56,6 +59,7 @@ class DataStream:
     Attributes:
         position: the batches given in this epoch; `None` between epochs.
         epoch_state: set it if a checkpoint may be taken.
+        tuner: what chooses how the batches are loaded, once `tune` has been called.
     """
 
     def __init__(
@@ -78,6 +82,7 @@ class DataStream:
         self._may_end_unevenly = False  # If so, each batch costs an all-reduce.
         self.position: int | None = None
         self.epoch_state: EpochState | None = None
+        self.tuner: FeedTuner | None = None
         self._to_resume: dict[str, Any] | None = None
         self._peeked = _NOTHING
         self._has_given = False
@@ -91,13 +96,29 @@ class DataStream:
     def is_padding(self) -> bool:
         return self._shard is not None and self._shard.is_padding
 
+    def tune(self, device: torch.device, group: int, readers: Iterable[Any]) -> None:
+        """Look for a faster way to load, during the next batches. It comes before a state's load.
+
+        Args:
+            group: how many batches a step takes.
+            readers: all that get the batches. Only Stoker's own are known to take them on `device`.
+        """
+        state = self.tuner.state_dict() if self.tuner else {"seeded": not self._has_given}
+        options = FeedOptions(device, group, may_move=all(map(is_stokers, readers)))
+        self.tuner = FeedTuner(self.data, self.source, options)
+        self.tuner.load_state_dict(state)
+
     def next(self, epoch: int) -> Any:
         """The next batch of `epoch`, or `END` once."""
+        if self.tuner:
+            self.tuner.before_batch()
         batch = self._read(epoch) if self._peeked is _NOTHING else self._peeked
         self._peeked = _NOTHING
         if batch is not END:
             self.position = (self.position or 0) + 1
             self._has_given = True
+            if self.tuner:
+                self.tuner.after_batch()
             return batch
         if self._owes_end:
             self._owes_end = False
@@ -140,7 +161,9 @@ class DataStream:
 
     def state_dict(self) -> dict[str, Any]:
         state = self._to_resume or {"position": self.position, "source": self.source.state()}
-        state = {key: value for key, value in state.items() if key != "owes_end"}
+        state = {key: value for key, value in state.items() if key not in ("owes_end", "feeding")}
+        if self.tuner:
+            state["feeding"] = self.tuner.state_dict()
         return state | {"owes_end": True} if self._owes_end else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -149,6 +172,8 @@ class DataStream:
         Skipping is left until a batch is wanted, because a finished run wants none.
         """
         self._to_resume, self.position = state or None, state.get("position")
+        if self.tuner and state:
+            self.tuner.load_state_dict(state.get("feeding", {}))
         self._owes_end = state.get("owes_end", False)
         self._peeked = END if self._owes_end else _NOTHING
 
@@ -159,6 +184,8 @@ class DataStream:
             state = self.state_dict() if has_workers else None
         finally:
             must_resume = self.source.stop_workers()
+            if self.tuner:
+                self.tuner.close()
         if must_resume:
             self._to_resume = state
 

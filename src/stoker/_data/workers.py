@@ -16,6 +16,8 @@ from stoker._data.source import set_dataset_epoch
 from stoker._utils import rng
 from stoker._utils.output import guard_output
 
+Task = tuple[int, int, Any]  # These are a batch's epoch, its seed and its indices.
+
 ALWAYS_CAUGHT = (signal.SIGINT, signal.SIGTERM)
 # A closed terminal, and schedulers' notices that time is running out. Windows has none of them.
 _NOTICES = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
@@ -45,7 +47,7 @@ class _ShieldedStart:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         guard_output()
         info: Any = get_worker_info()
-        if isinstance(info.dataset, _SeededBatches):
+        if isinstance(info.dataset, SeededBatches):
             object.__setattr__(info, "dataset", info.dataset.dataset)
         for step in self.steps:
             step(worker_id)
@@ -85,12 +87,12 @@ def _signals_held(method: str) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class _SeededBatches(Dataset[Any]):
+class SeededBatches(Dataset[Any]):
     """Makes each batch from its own seed, so that it does not matter which worker gets it."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset = loader.dataset
-        self._fetch = plain_fetcher(loader)
+        self.fetch = plain_fetcher(loader)
         self._epoch: int | None = None
 
     def __getitem__(self, task: Any) -> Any:
@@ -99,7 +101,7 @@ class _SeededBatches(Dataset[Any]):
             set_dataset_epoch(self.dataset, epoch)
         self._epoch = epoch
         rng.reseed(seed)
-        return self._fetch(indices)
+        return self.fetch(indices)
 
 
 class _Tasks:
@@ -114,18 +116,15 @@ def _unchanged(batch: Any) -> Any:
 
 
 class Workers:
-    """The user's loader's workers, fed with `(epoch, seed, indices)`."""
+    """Workers that make `batches` from tasks. `options` are arguments of a `DataLoader`."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, batches: SeededBatches, options: dict[str, Any]) -> None:
         self._tasks = _Tasks()
         self._iterator: Any = None
-        options = worker_options(loader)
-        options.update(collate_fn=_unchanged, sampler=self._tasks)
-        self._loader = DataLoader(
-            _SeededBatches(loader), batch_size=None, generator=torch.Generator(), **options
-        )
+        options = options | {"collate_fn": _unchanged, "sampler": self._tasks}
+        self._loader = DataLoader(batches, batch_size=None, generator=torch.Generator(), **options)
 
-    def start(self, tasks: Iterable[Any], seed: int) -> Iterator[Any]:
+    def start(self, tasks: Iterable[Task], seed: int) -> Iterator[Any]:
         if not self._loader.persistent_workers:
             self.stop()
         self._tasks.current = tasks

@@ -300,6 +300,9 @@ class MainLoop:
             release.enter_context(self._watchdog.watching(roll_call))
             self._step_runner = StepRunner(algorithm, self.progress, self.quiet)
             release.callback(self._step_runner.close)
+            if self._step_runner.tunes:
+                readers = [algorithm, *self.extensions]
+                self._data_stream.tune(device, self._step_runner.accumulate, readers)
             self._running, self._in_step, self._in_save, self._has_ended = True, False, False, False
             if self._resumer:
                 self._resumer.open(self._run_state(), self._objects())
