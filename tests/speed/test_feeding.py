@@ -238,10 +238,12 @@ def test_data_that_workers_would_change_is_left_alone(name, capsys):
 @pytest.mark.parametrize("array", [np.zeros, torch.zeros, lambda n: [0.0] * n])
 def test_a_change_by_an_extension_ends_the_workers_before_the_next_batch(array, capsys):
     def run(loop):
+        def act(step):
+            if step == 20:
+                dataset.shift[777] = 1
+
         dataset = Examples(lambda d, _: float(d.shift[777]), shift=array(5000))
-        return loop(
-            shuffled(dataset), lambda step: step == 20 and dataset.shift.__setitem__(777, 1)
-        )
+        return loop(shuffled(dataset), act)
 
     seen = run(train)
     assert_same(seen.batches, run(plain_batches))
