@@ -20,6 +20,8 @@ def speed_up(monkeypatch):
         monkeypatch.setattr(tuner, "best_times", race)
 
     set_to(2.0)
+    # It applies to nearly every run, and has tests of its own.
+    monkeypatch.setattr(tuner.Tuner, "_time_flushing", lambda _: (1.0, 1.0))
     return set_to
 
 

@@ -372,6 +372,7 @@ def test_two_optimizers_over_one_model_keep_their_strides():
 
 def test_compilation_is_tried_only_for_long_runs(monkeypatch, graphs, tmp_path, capsys):
     monkeypatch.setattr(tuner, "_COMPILES_ON", ("cpu",))
+    monkeypatch.setattr(tuner.WholeStep, "is_possible", lambda _: False)
     monkeypatch.setattr(tuner.Trial, "seconds", lambda _: 100.0)
     fit(descent(mlp(), tune=True), batches(8, 8), epochs=2, doctor=False)
     assert "left out compile: the run is too short" in capsys.readouterr().out

@@ -11,7 +11,6 @@ from speed.small_runs import (
     convolutions,
     descent,
     history,
-    images,
     loader,
     mlp,
     state_of,
@@ -25,6 +24,7 @@ from stoker.extensions import EMA, ActivationMonitor, GradientMonitor, WeightMon
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 quietly = functools.partial(fit, progress=False, doctor=False)
+GREY = batches(8, 8, 8, 8, 5, shape=(1, 6, 6))
 
 
 def by_hand(model, optimizers, data, scheduler=None, clip=None, dtype=None):
@@ -77,11 +77,11 @@ def test_each_optimizer_updates_as_torchs_own(name, programs):
     assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))
 
 
-def everything():
+def everything(dropout=0.3):
     # Adam would turn the rounding noise of a bias before BatchNorm into whole steps.
-    model = convolutions(nn.BatchNorm2d(4), nn.Dropout(0.3))
-    model[0].bias = None
-    model.insert(-1, nn.Dropout(0.1))
+    model = convolutions(nn.BatchNorm2d(4), nn.Dropout(dropout))
+    model[0] = nn.Conv2d(1, 4, 3, bias=False)
+    model.insert(-1, nn.Dropout(dropout / 3))
     decayed, others = ([p for p in model.parameters() if (p.ndim > 1) == x] for x in (True, False))
     optimizer = optim.AdamW([{"params": decayed}, {"params": others, "weight_decay": 0.0}])
     return model, optimizer, optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=20)
@@ -90,14 +90,14 @@ def everything():
 def train_everything(steps, **options):
     model, optimizer, scheduler = everything()
     algorithm = descent(model, optimizer, scheduler=scheduler, clip_norm=0.5, compile="step")
-    log = fit(algorithm, images(8, 8, 8, 8, 5), steps=steps, progress=False, **options)
+    log = fit(algorithm, GREY, steps=steps, progress=False, **options)
     return algorithm, log
 
 
 @pytest.mark.xdist_group("inductor")
 def test_inductor_with_groups_clipping_a_schedule_dropout_batch_norm_and_a_short_batch(tmp_path):
     plain, optimizer, scheduler = everything()
-    losses = by_hand(plain, [optimizer], images(8, 8, 8, 8, 5) * 3, scheduler, clip=0.5)
+    losses = by_hand(plain, [optimizer], GREY * 3, scheduler, clip=0.5)
     whole, log = train_everything(15, doctor=False)
     assert len(whole._whole_step._programs) == 1
     assert_close(whole.model.state_dict(), plain.state_dict())
@@ -128,6 +128,48 @@ def test_inductor_with_bf16_mapping_batches_and_a_label_out_of_range():
     assert algorithm._whole_step._programs
     assert_close(model.state_dict(), plain.state_dict(), 2e-3)
     assert not torch.allclose(model[0].weight, mlp()[0].weight, atol=1e-2)
+
+
+LOOKUPS = {
+    "embedding": functional.embedding,
+    "index": lambda index, table: table[index],
+    "index_select": lambda index, table: table.index_select(0, index),
+    "gather": lambda index, table: table.gather(0, index[:, None].expand(-1, 3)),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_an_index_out_of_range_never_reaches_a_kernel(name, programs):
+    def evaluator(model, batch):
+        return functional.cross_entropy(LOOKUPS[name](batch[0], model.weight), batch[1]), {}, None
+
+    algorithm = descent(nn.Embedding(4, 3), evaluator=evaluator, compile="step")
+    for _ in range(5):
+        algorithm.process_batch((torch.tensor([0, 3]), torch.tensor([2, -100])))
+    before, (program,) = state_of(algorithm), algorithm._whole_step._programs.values()
+    for inputs, targets in ([0, 4], [1, 2]), ([0, 3], [1, 3]):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            algorithm.process_batch((torch.tensor(inputs), torch.tensor(targets)))
+    assert program.failure is None
+    assert_same(state_of(algorithm), before)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_gives_the_eager_numbers_and_masks_a_bad_step(accelerator):
+    if accelerator.type != "cuda":
+        pytest.skip("needs CUDA graphs")
+    data = batches(*[8] * 12, shape=(1, 6, 6))
+    data[8][0][0] = torch.nan
+
+    def train(mode):
+        model, optimizer, scheduler = everything(dropout=0.0)
+        options = {"scheduler": scheduler, "clip_norm": 0.5, "on_nonfinite": "skip"}
+        algorithm = descent(model, optimizer, device=accelerator, compile=mode, **options)
+        quietly(algorithm, data, epochs=1)
+        assert algorithm.skipped_steps == 1
+        return model.state_dict()
+
+    assert_close(train("step"), train(False), 1e-3)
 
 
 def test_the_history_is_an_eager_runs(programs):

@@ -1,8 +1,6 @@
 """A traced pass with its finite check as one compiled function, and the update that follows it."""
 
 import functools
-import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,6 +11,7 @@ from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step.cuda_graph import CudaGraph
 from stoker._algorithms.whole_step.errors import in_one_line
 from stoker._algorithms.whole_step.indices import CheckedIndices
+from stoker._algorithms.whole_step.layouts import GreyscaleLast, laid_out_like
 from stoker._algorithms.whole_step.tracing import Trace
 from stoker._algorithms.whole_step.updates import GroupUpdate
 from stoker._compat import compiler
@@ -26,9 +25,13 @@ _INDUCTOR_OPTIONS = {
     "deterministic": True,  # A resume must not get other kernels by timing them.
     "size_asserts": False,  # The guards have seen to that.
     "alignment_asserts": False,
-} | json.loads(os.environ.get("OPTS", "{}"))
+}
 # The graph's outputs. The gradients come next, and then what the trace has kept.
 _LOSS, _NUMBERS, _SOUND, _UNSOUND, _SCALE, _GRADIENTS = range(6)
+
+
+class _Rewriting(GreyscaleLast, CheckedIndices):
+    """Runs a trace with both these changes."""
 
 
 class Program:
@@ -140,11 +143,11 @@ class Program:
         trace, count = self.trace, len(self.trace.tensors)
         old = dict(zip(trace.tensors, tensors, strict=False))
         new = old | {tensor: old[tensor].clone() for tensor in self.written}
-        indices = CheckedIndices(trace.graph)
+        indices = _Rewriting(trace.graph)
         loss, *rest = indices.run(*new.values(), *tensors[count + 1 :])
         numbers, rest = rest[: 2 * len(trace.keys)], rest[2 * len(trace.keys) :]
-        # An output must have memory of its own, which the update or a buffer's copy may write to.
-        gradients = list(map(_laid_out_like, trace.leaves, rest))
+        # Each output needs memory of its own, and a fused kernel needs its parameter's strides.
+        gradients = list(map(laid_out_like, trace.leaves, rest))
         kept = [tensor.clone() for tensor in rest[len(gradients) :]]
         norm = _sum_of_squares([gradients[place - _GRADIENTS] for _, place in self._owned], loss)
         total = loss + norm + _sum_of_squares([new[tensor] for tensor in self._checked], loss)
@@ -177,8 +180,3 @@ def _vector(scalars: list[Tensor]) -> Tensor:
     for place, scalar in enumerate(scalars[1:], 1):
         vector = torch.where(places == place, scalar.double(), vector)
     return vector
-
-
-def _laid_out_like(leaf: Tensor, gradient: Tensor) -> Tensor:
-    """A copy with the parameter's strides, on which fused kernels count."""
-    return gradient.new_empty_strided(leaf.shape, leaf.stride()).copy_(gradient)

@@ -1,0 +1,40 @@
+"""The memory layouts within a graph that Inductor does not choose well by itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+# For each operator, the position of its weight.
+_CONVOLUTIONS: dict[Any, int] = {
+    torch.ops.aten.convolution.default: 1,
+    torch.ops.aten.convolution_backward.default: 2,
+}
+
+
+class GreyscaleLast(fx.Interpreter):
+    """Runs the convolutions of one input channel in `channels_last`, as Inductor runs the others.
+
+    Their weights fit both layouts, so Inductor leaves them be, and a CPU takes four times as long.
+    """
+
+    def run_node(self, node: fx.Node) -> Any:
+        if (at := _CONVOLUTIONS.get(node.target)) is None:
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        weight = args[at]
+        if not (weight.ndim == 4 and weight.shape[1] == 1 and weight.is_contiguous()):
+            return super().run_node(node)
+        last = weight.as_strided(weight.shape, (weight.stride(0), 1, weight.shape[3], 1))
+        found = self.call_function(node.target, (*args[:at], last, *args[at + 1 :]), kwargs)
+        traced = node.meta["val"]
+        if isinstance(found, Tensor):
+            return laid_out_like(traced, found)
+        return [
+            x if x is None else laid_out_like(old, x) for old, x in zip(traced, found, strict=True)
+        ]
+
+
+def laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:
+    """A copy with the strides of `model`. Inductor drops it where nothing needs them."""
+    return tensor.new_empty_strided(model.shape, model.stride()).copy_(tensor)
