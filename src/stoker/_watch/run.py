@@ -15,6 +15,7 @@ from stoker._loop.dispatcher import checked_extensions
 from stoker._parallel import ranks
 from stoker._resume.policy import choose_folder
 from stoker._run.values import storable, to_config
+from stoker._utils.shards import has_shards
 from stoker._watch.history import WatchedHistory
 from stoker._watch.loop import WatchedLoop
 from stoker._watch.loop_doctor import LoopDoctor
@@ -23,10 +24,12 @@ from stoker.extensions import (
     Checkpoint,
     Doctor,
     EarlyStopping,
+    GradientMonitor,
     Schedule,
     StepScheduler,
     TrainingExtension,
     Validation,
+    WeightMonitor,
 )
 
 # Each extension that needs Stoker's own loop, with the reason and the fix.
@@ -76,10 +79,11 @@ def watch(
             run.end_epoch()
     """
     algorithm = UsersStep(model, optimizer)
+    listed = _extensions(extensions, doctor, is_sharded=has_shards([algorithm.model]))
     folder, address = (None, None) if run_dir is None else choose_folder(run_dir, "auto")
     history = WatchedHistory(folder, address, to_config(config), algorithm)
     return WatchedRun(
-        WatchedLoop(algorithm, _extensions(extensions, doctor), history, quiet),
+        WatchedLoop(algorithm, listed, history, quiet),
         None if steps is None else require_count("steps", steps, least=0),
         None if start_step is None else require_count("start_step", start_step, least=0),
     )
@@ -199,7 +203,9 @@ def _require_mapping(method: str, values: Any) -> None:
         )
 
 
-def _extensions(given: Iterable[TrainingExtension], doctor: Any) -> list[TrainingExtension]:
+def _extensions(
+    given: Iterable[TrainingExtension], doctor: Any, *, is_sharded: bool
+) -> list[TrainingExtension]:
     if isinstance(doctor, Doctor):
         raise InvalidTypeError("doctor is True or False. Pass your Doctor in extensions=[...].")
     listed = checked_extensions(given)
@@ -207,6 +213,8 @@ def _extensions(given: Iterable[TrainingExtension], doctor: Any) -> list[Trainin
         reason = next((why for kind, why in _REFUSED.items() if isinstance(extension, kind)), None)
         if isinstance(extension, EarlyStopping) and extension.restore_best:
             reason = "restore_best would change the weights, which watch never does. Leave it out"
+        if is_sharded and isinstance(extension, WeightMonitor | GradientMonitor):
+            reason = "on a sharded model it needs all ranks, and watch runs it on one. Leave it out"
         if reason:
             raise InvalidValueError(
                 f"{extension.name} does not work under watch: {reason}; or train with fit()."
