@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from stoker._algorithms.optimizers import parameters_of
+from stoker._compat.tensors import is_sharded
 from stoker._probing.refusals import UncheckableError
 from stoker._reachable.kinds import is_a, is_users
 from stoker._reachable.walker import Walker
 from stoker._run.findings import Finding
 from stoker._utils.devices import devices_of
+from stoker._utils.shards import local_part
 from stoker.doctor._model_index import common_place, described, is_within, join, listed, owner
 from stoker.doctor._patient import Patient, finding
 
@@ -32,11 +34,15 @@ def not_optimized(patient: Patient) -> Finding | None:
     try:
         with_gradient = patient.trace.with_gradient
     except UncheckableError:
+        with_gradient = trainable
         if trainable & optimized and optimized <= names.keys():
             if trainable <= optimized:
                 return None
-            raise  # Only a gradient tells a forgotten layer from a teacher.
-        with_gradient = trainable
+            # Only a gradient tells a forgotten layer from a teacher. Shards have a real step's.
+            shards = [p for p in trainable if is_sharded(p) and p.grad is not None]
+            if not shards:
+                raise
+            with_gradient = {p for p in shards if local_part(p.grad).any()}
     forgotten = (trainable & with_gradient) - optimized
     if not (left := [name for parameter, name in names.items() if parameter in forgotten]):
         return None
