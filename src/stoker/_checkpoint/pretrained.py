@@ -39,9 +39,15 @@ def load_pretrained(model: nn.Module, files: list[Path]) -> None:
     """Each rank reads only its shards. Nothing is changed if a weight is missing or misshapen."""
     stored = {name: (file, shape) for file in files for name, shape in _shapes(file).items()}
     own = {name: x for name, x in plain_state_dict(model).items() if isinstance(x, Tensor)}
-    # A Hugging Face model with a head also takes the weights of the model without one.
+    # A Hugging Face model with a head also takes the weights of the model without one, and
+    # the other way round.
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    keys = {name: key for name in own for key in (name.removeprefix(prefix), name) if key in stored}
+    keys = {
+        name: key
+        for name in own
+        for key in (prefix + name, name.removeprefix(prefix), name)
+        if key in stored
+    }
     loaded = {shard_identity(own[name]) for name in keys}  # A tied weight is stored once.
     problems = [f"{n} is missing" for n, x in own.items() if shard_identity(x) not in loaded]
     problems += [
@@ -52,7 +58,8 @@ def load_pretrained(model: nn.Module, files: list[Path]) -> None:
     if problems:
         raise InvalidValueError(
             f"The weights in {files[0].parent} do not fit this model: {_listed(problems)}. Build "
-            "it from the same config."
+            "it from the same config. Add adapters after loading, and for a new head, load into "
+            "the part below it."
         )
     for name, key in keys.items():
         file, shape = stored[key]

@@ -1,15 +1,19 @@
-"""Making sure that all ranks see one run folder."""
+"""Which folders the ranks share."""
 
 import os
+import tempfile
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from stoker._errors import RunFolderError
+from stoker._errors import RunFolderError, StokerError
 from stoker._parallel import ranks
 from stoker._run.folder import shown
 
 _SHARED_FOLDER_SECONDS = 10
+T = TypeVar("T")
 
 
 def require_shared_folder(folder: Path) -> None:
@@ -30,6 +34,32 @@ def require_shared_folder(folder: Path) -> None:
             f"The processes {blind} do not see the main one's run folder, so they could not "
             f"resume from it. {fix}"
         )
+
+
+def once_on_each_disk(make: Callable[[], Path]) -> Path:
+    """Of the ranks that see each other's temporary files, the first makes a folder for all."""
+    with tempfile.TemporaryDirectory(prefix="stoker-") as own:
+        seen = [_is_listed(Path(probe)) for probe in ranks.all_gather(own)]
+        firsts = ranks.all_gather(seen.index(True))
+    # A rank that the others rely on may itself see an earlier one's files.
+    made = on_every_rank(lambda: make() if ranks.rank() in firsts else None)
+    folder = made[firsts[ranks.rank()]]
+    assert folder is not None
+    return folder
+
+
+def on_every_rank(work: Callable[[], T]) -> list[T]:
+    """Every rank's result, once all have ended. A Stoker error on any is raised on all."""
+    try:
+        own: T | StokerError = work()
+    except StokerError as error:
+        own = error
+    results = []
+    for outcome in ranks.all_gather(own):
+        if isinstance(outcome, StokerError):
+            raise outcome
+        results.append(outcome)
+    return results
 
 
 def _leave_probe(folder: Path) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from stoker._checkpoint.frozen import note_run, with_frozen_for
 from stoker._checkpoint.pretrained import load_pretrained, pretrained_files
 from stoker._checkpoint.remote import downloaded
 from stoker._checkpoint.run_state import states_by_rank
+from stoker._checkpoint.shared_folder import on_every_rank, once_on_each_disk
 from stoker._checkpoint.store import FROZEN, CheckpointStore, Snapshot, folder_name, save_tensors
 from stoker._errors import (
     InvalidTypeError,
@@ -58,13 +60,16 @@ def load_weights(
         )
     if not isinstance(source, str | None):
         raise InvalidTypeError(f"source is an extension's name, such as 'EMA', not {source!r}.")
-    if isinstance(path := locate(run_dir), Address):
-        with downloaded(path, which) as copy:
-            return load_weights(model, copy, which, source=source)
-    if has_shards([model]):
+    path, is_sharded = locate(run_dir), has_shards([model])
+    if is_sharded:
         require_all_ranks()
         ranks.meet("load_weights")
         reshard([model])
+    if isinstance(path, Address):
+        if is_sharded:
+            return _load_shards_from(path, model, which, source)
+        with downloaded(path, which) as copy:
+            return load_weights(model, copy, which, source=source)
     if files := pretrained_files(path):
         if which != "last" or source is not None:
             raise InvalidValueError(f"{path} is no run, so leave out which and source.")
@@ -72,7 +77,7 @@ def load_weights(
         load_pretrained(model, files)
         return
     store = CheckpointStore(path)
-    if has_shards([model]):  # One rank reads the files for their checksums.
+    if is_sharded:  # One rank reads the files for their checksums.
         _load(model, store, ranks.run_on_main(lambda: _find(store, which, source)))
     else:
         _despite_pruning(store, lambda: _load(model, store, _find(store, which, source)))
@@ -107,6 +112,27 @@ def join_weights(
         return step, len(items) - len(kept)
 
     return _despite_pruning(store, join)
+
+
+def _load_shards_from(
+    address: Address, model: nn.Module, which: str | int, source: str | None
+) -> None:
+    """Ranks that share a disk share a download. The main one's choice of a step holds for all."""
+    with ExitStack() as copies:
+
+        def download(wanted: str | int) -> tuple[Path, tuple[int, Any]]:
+            copy = copies.enter_context(downloaded(address, wanted))
+            return copy, _find(CheckpointStore(copy), wanted, source)
+
+        def download_again() -> Path:
+            copy = copies.enter_context(downloaded(address, found[0]))
+            _choose(CheckpointStore(copy), found[0])
+            return copy
+
+        first, found = ranks.run_on_main(lambda: download(which))
+        copy = once_on_each_disk(lambda: first if ranks.is_main() else download_again())
+        on_every_rank(lambda: _load(model, CheckpointStore(copy), found))
+    note_run(model)
 
 
 def _despite_pruning(store: CheckpointStore, read: Callable[[], T]) -> T:
