@@ -2,8 +2,8 @@
 
 Each way of training runs under a `torchrun` of its own, on a model of 100 million parameters with
 AdamW. Stoker has its defaults and a run folder. The hand-written loop saves with
-`torch.distributed.checkpoint`, and is also timed with `torch.save` of each rank's shards. Exits
-with 1 if a limit is exceeded.
+`torch.distributed.checkpoint`'s `save`, and is also timed with `torch.save` of each rank's shards;
+its `async_save` is what a background save is compared with. Exits with 1 if a limit is exceeded.
 """
 
 import argparse
@@ -30,7 +30,13 @@ from stoker.extensions import Checkpoint, SimpleExtension
 
 STEP_LIMIT, MEMORY_LIMIT, STALL_LIMIT = 1.05, 1.1, 0.25
 CLASSES, WARM_UP, RATE = 10, 2, 1e-5
-WAYS = ("by hand", "Stoker", "Stoker, background")
+HAND, ASYNC, STOKER, BACKGROUND = WAYS = (
+    "by hand",
+    "by hand, async_save",
+    "Stoker",
+    "Stoker, background",
+)
+RESUMED = "Stoker, resumed"
 
 
 class Block(nn.Module):
@@ -85,6 +91,8 @@ def by_hand(options, folder):
         fully_shard(module)
     initialise(model.to_empty(device=device))
     optimizer, steps, stalls = torch.optim.AdamW(model.parameters(), RATE), [], []
+    # A save in the background needs a group of its own, beside training's messages.
+    group, writing = dist.new_group(backend="gloo") if options.way == ASYNC else None, None
     for step, batch in enumerate(batches(options), 1):
         started = now()
         inputs, targets = (x.tensor_split(options.ranks)[rank].to(device) for x in batch)
@@ -94,13 +102,24 @@ def by_hand(options, folder):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         steps.append(now() - started)
-        if step % options.save_every == 0:
-            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            dcp.save(state, checkpoint_id=folder / f"checkpoint-{step}")
+        if step % options.save_every:
+            continue
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        place = folder / f"checkpoint-{step}"
+        if options.way == ASYNC:
+            started = now()
+            if writing:
+                writing.result()
+            writing = dcp.async_save(state, checkpoint_id=place, process_group=group)
+            stalls.append(now() - started)
+        else:
+            dcp.save(state, checkpoint_id=place)
             started = now()
             torch.save(state, folder / f"{rank}.pt")
             stalls.append(now() - started)
             (folder / f"{rank}.pt").unlink()
+    if writing:
+        writing.result()
     return steps, stalls, model
 
 
@@ -116,22 +135,45 @@ class Clock(SimpleExtension):
 
 
 class TimedCheckpoint(Checkpoint):
+    def on_attach(self):
+        super().on_attach()
+        self.stalls = {}
+
     def do(self, which_callback, *args):
         started = now()
         super().do(which_callback, *args)
         self.stalls[self.main_loop.progress.step] = now() - started
 
 
-def with_stoker(options, folder):
-    initialise(model := stoker.shard_model(meta_model(options)))
+def descent(model):
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
     pipeline = stoker.Pipeline(model, Classification(CLASSES))
-    algorithm = stoker.GradientDescent(pipeline, optimizer, clip_norm=1.0)
-    background, clock = "background" in options.way, Clock()
+    return stoker.GradientDescent(pipeline, optimizer, clip_norm=1.0)
+
+
+def resume(options, folder):
+    """The peak up to the first step. Nothing but the checkpoint gives the model its weights."""
+
+    class Resumed(SimpleExtension):
+        def do(self, which_callback, *args):
+            result["peak"] = peak_bytes()
+            self.main_loop.request_stop("the resume has been measured")
+
+    algorithm, result = descent(stoker.shard_model(meta_model(options))), {}
+    used = [Clock(), TimedCheckpoint(1, after_training=False), Resumed(on_resumption=True)]
+    stoker.fit(
+        algorithm, batches(options), epochs=2, extensions=used, run_dir=folder, progress=False
+    )
+    return result
+
+
+def with_stoker(options, folder):
+    initialise(model := stoker.shard_model(meta_model(options)))
+    algorithm = descent(model)
+    background, clock = options.way == BACKGROUND, Clock()
     saving = TimedCheckpoint(
         1, background=background, every_n_batches=options.save_every, after_training=False
     )
-    saving.stalls = {}
     used = {"extensions": [clock, saving], "run_dir": folder / "run", "progress": False}
     stoker.fit(algorithm, batches(options), epochs=1, **used)
     steps = [
@@ -141,65 +183,81 @@ def with_stoker(options, folder):
     return steps, list(saving.stalls.values()), model
 
 
-def run_rank(options):
-    train = by_hand if options.way == "by hand" else with_stoker
+def measure(options):
+    if options.way == RESUMED:
+        return resume(options, options.folder / "run")
+    train = by_hand if options.way in (HAND, ASYNC) else with_stoker
     steps, stalls, model = train(options, options.folder)
-    result = {
+    return {
         "step": statistics.median(steps[WARM_UP:]),
         "stall": statistics.median(stalls),
         "peak": peak_bytes(),
         "norm": sum(p.detach().to_local().norm().item() for p in model.parameters()),
     }
+
+
+def run_rank(options):
+    result = measure(options)
     (options.folder / f"{dist.get_rank()}.json").write_text(json.dumps(result))
     dist.destroy_process_group()
 
 
-def launch(way, options):
+def launch(way, options, folder):
     """What each rank has measured."""
     command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command += [f"--nproc-per-node={options.ranks}", "-m", "benchmarks.sharding", *sys.argv[1:]]
     loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(
-            [*command, "--way", way, "--folder", folder], env=os.environ | loopback, check=True
-        )
-        return [json.loads(Path(folder, f"{n}.json").read_text()) for n in range(options.ranks)]
+    subprocess.run(
+        [*command, "--way", way, "--folder", folder], env=os.environ | loopback, check=True
+    )
+    return [json.loads(Path(folder, f"{n}.json").read_text()) for n in range(options.ranks)]
+
+
+def one_round(options):
+    results = {}
+    for way in WAYS:
+        with tempfile.TemporaryDirectory() as folder:
+            results[way] = launch(way, options, folder)
+            if way == STOKER:
+                results[RESUMED] = launch(RESUMED, options, folder)
+    return results
 
 
 def main(options):
     count = sum(p.numel() for p in meta_model(options).parameters())
-    rounds = [{way: launch(way, options) for way in WAYS} for _ in range(options.rounds)]
+    rounds = [one_round(options) for _ in range(options.rounds)]
 
     def slowest(way, key):
         return statistics.median(max(rank[key] for rank in each[way]) for each in rounds)
 
     print(f"{count / 1e6:.1f} million parameters on {options.ranks} ranks\n")
     print("| Way | Step | Stall of a save | Each rank's peak memory |\n|---|---|---|---|")
-    for way in WAYS:
+    for way in (*WAYS, RESUMED):
         peaks = ", ".join(f"{rank['peak'] / 1e6:,.0f}" for rank in rounds[-1][way])
-        print(
-            f"| {way} | {slowest(way, 'step'):.3f} s | {slowest(way, 'stall'):.3f} s | {peaks} MB |"
-        )
+        times = [f"{slowest(way, key):.3f} s" if way in WAYS else "" for key in ("step", "stall")]
+        print(f"| {way} | {' | '.join(times)} | {peaks} MB |")
 
     def ratio(way, key):
-        return slowest(way, key) / slowest("by hand", key)
+        return slowest(way, key) / slowest(HAND, key)
 
-    def peak_ratio(way):
+    def peak_ratio(way, other=HAND):
         return max(
-            statistics.median(each[way][n]["peak"] / each["by hand"][n]["peak"] for each in rounds)
+            statistics.median(each[way][n]["peak"] / each[other][n]["peak"] for each in rounds)
             for n in range(options.ranks)
         )
 
     ratios = {
-        "A step": (ratio("Stoker", "step"), STEP_LIMIT),
-        "Peak memory, with saves": (peak_ratio("Stoker"), MEMORY_LIMIT),
-        "A background save's stall, over torch.save": (ratio(WAYS[2], "stall"), STALL_LIMIT),
+        "A step": (ratio(STOKER, "step"), STEP_LIMIT),
+        "Peak memory, with saves": (peak_ratio(STOKER), MEMORY_LIMIT),
+        "Peak memory, in a resume": (peak_ratio(RESUMED), MEMORY_LIMIT),
+        "Peak memory, with background saves": (peak_ratio(BACKGROUND), MEMORY_LIMIT),
+        "The same, over async_save's": (peak_ratio(BACKGROUND, ASYNC), MEMORY_LIMIT),
+        "A background save's stall, over torch.save": (ratio(BACKGROUND, "stall"), STALL_LIMIT),
     }
     print()
     for name, (value, limit) in ratios.items():
         print(f"{name}: {value:.3f} (limit {limit}){' EXCEEDED' * (value > limit)}")
-    print(f"Peak memory with background saves, which keep a copy: {peak_ratio(WAYS[2]):.3f}")
     if differs := any(abs(ratio(way, "norm") - 1) > 1e-5 for way in WAYS):
         print("The loops have not trained the same weights.")
     return differs or any(value > limit for value, limit in ratios.values())
