@@ -82,6 +82,10 @@ def test_a_hugging_face_model_comes_from_the_meta_device(tmp_path):
     words = torch.arange(9)[None]
     assert model(words).logits.equal(saved(words).logits)
     assert model.lm_head.weight is model.model.embed_tokens.weight
+    with torch.device("meta"):
+        below = type(model.base_model)(config)
+    stoker.load_weights(below, tmp_path)
+    assert below(words)[0].equal(saved.base_model(words)[0])
 
 
 def test_a_buffer_that_nothing_computes_is_named(tmp_path):
@@ -128,6 +132,10 @@ def test_blocks_that_share_a_weight_stay_together():
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
     model[2].weight = model[0].weight
     assert _default_blocks(model) == [model[1]]
+
+
+def test_a_batch_norm_keeps_the_class_that_can_be_synchronised():
+    assert _default_blocks(nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))) == []
 
 
 def test_what_fsdp_keeps_to_itself_is_still_there(monkeypatch):

@@ -37,6 +37,7 @@ def require_sharded_support(updater: Updater, *, tune: bool) -> None:
         if is_used:
             raise InvalidValueError(f"{option} does not work on a sharded model: {reason}")
     _require_own_parameters(updater)
+    _update_mixed_groups_singly(updater)
     if forward.precision == "bf16":
         _warn_of_kept_casts(updater)
 
@@ -50,6 +51,21 @@ def _require_own_parameters(updater: Updater) -> None:
             "The optimizer holds whole parameters that the sharded model no longer has, so "
             "nothing would train. Build the optimizer after you shard the model."
         )
+
+
+def _update_mixed_groups_singly(updater: Updater) -> None:
+    """A kernel for many tensors, which is the default on a GPU, cannot mix shards with others."""
+    for group in (group for each in updater.optimizers for group in each.param_groups):
+        kinds = {is_sharded(p) for p in group["params"] if p.ndim and p.requires_grad}
+        if len(kinds) < 2:
+            continue
+        if group.get("foreach") or group.get("fused"):
+            raise InvalidValueError(
+                "With foreach=True or fused=True, one parameter group cannot hold both sharded and "
+                "whole parameters. Give the whole ones a group of their own."
+            )
+        if "foreach" in group:
+            group["foreach"] = False
 
 
 def _warn_of_kept_casts(updater: Updater) -> None:

@@ -25,6 +25,7 @@ class Unit(NamedTuple):
         precision: its `MixedPrecisionPolicy`.
         divisor: what the sum of the gradients is divided by, if not by the size of `mesh`.
         gathered: gives what stands for each parameter in a pass, or `None` before the first.
+        update_dtypes: FSDP2 takes the gradients' dtype from what is trainable in its first pass.
     """
 
     modules: list[nn.Module]
@@ -33,6 +34,7 @@ class Unit(NamedTuple):
     divisor: float | None
     parameters: list[Tensor]
     gathered: Callable[[], list[Tensor | None]]
+    update_dtypes: Callable[[], None]
 
 
 def is_fsdp(module: nn.Module) -> bool:
@@ -69,6 +71,7 @@ def _unit(group: Any) -> Unit:
         group.gradient_divide_factor,
         [slot.sharded_param for slot in slots],
         lambda: [getattr(slot, "_unsharded_param", None) for slot in slots],
+        group._init_mp_dtypes,
     )
 
 

@@ -9,15 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from stoker._compat.fsdp import is_fsdp, units_of
+from stoker._compat.fsdp import units_of
 from stoker._compat.tensors import is_flat_shard, is_sharded
-from stoker._errors import InvalidStateError, InvalidValueError
+from stoker._errors import InvalidStateError, InvalidValueError, warn
 from stoker._parallel import ranks
-from stoker._utils.meta import missing_weights, no_weights_error
+from stoker._utils.meta import allocated_tensors, missing_weights, no_weights_error
 from stoker._utils.modules import parameters_and_buffers
 from stoker._utils.shards import box_of, local_part
 
 ALL_RANKS = "the model is sharded, so all ranks must run each of its passes together."
+_COMPARED_VALUES = 16
 
 
 def data_ranks(modules: Sequence[nn.Module]) -> list[int]:
@@ -70,6 +71,29 @@ def require_weights(modules: Sequence[nn.Module]) -> None:
     """All ranks call it."""
     if names := next(filter(None, ranks.all_gather(missing_weights(modules))), None):
         raise no_weights_error(names)
+    if ranks.world_size() > 1:
+        _warn_of_equal_shards(allocated_tensors(modules))
+
+
+def _warn_of_equal_shards(named: Mapping[str, Tensor]) -> None:
+    """On a CPU each rank draws its shard from its own generator, and all are seeded alike."""
+    own = {}
+    for name, tensor in named.items():
+        first = local_part(tensor).detach().flatten()[:_COMPARED_VALUES]
+        if is_sharded(tensor) and first.is_cpu and len(set(values := first.tolist())) > 2:
+            own[name] = (box_of(tensor), values)
+    main, *others = ranks.all_gather(own)
+    equal = [
+        name
+        for name, (box, values) in main.items()
+        if any(name in each and each[name][0] != box and each[name][1] == values for each in others)
+    ]
+    if equal and ranks.is_main():
+        warn(
+            f"The shards of {equal[0]!r} repeat each other, because the ranks have drawn them from "
+            "one seed. On CPUs, call torch.manual_seed with a number of the shard's own before you "
+            "initialise the weights, or build the model on the CPU and then shard it."
+        )
 
 
 def count_holders(tensor: Any) -> int:
@@ -100,22 +124,6 @@ def _checksum(parameter: Tensor) -> int:
     bits = parameter.detach().reshape(-1).contiguous()
     kind = torch.int32 if bits.itemsize % 4 == 0 else torch.uint8
     return int(bits.view(kind).sum(dtype=torch.int32)) if bits.numel() else 0
-
-
-def guard_against_lone_passes(module: nn.Module) -> None:
-    """From now on a pass on one rank alone raises, where it would wait for the others for ever."""
-    if is_fsdp(module) or any(map(is_sharded, module.parameters(recurse=False))):
-        if not vars(module).get("_stoker_guarded"):
-            vars(module)["_stoker_guarded"] = True
-            module.register_forward_pre_hook(_refuse_alone, prepend=True)
-    else:
-        for child in module.children():
-            guard_against_lone_passes(child)
-
-
-def _refuse_alone(*_: Any) -> None:
-    if not torch.compiler.is_compiling():
-        require_all_ranks()
 
 
 def require_all_ranks() -> None:

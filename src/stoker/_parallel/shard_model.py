@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stoker._compat.fsdp import copy_without_fsdp, is_fsdp, units_of
+from stoker._compat.modules import is_batch_norm
 from stoker._compat.tensors import is_sharded, is_view
 from stoker._errors import InvalidTypeError, InvalidValueError, require_choice, require_count
 from stoker._parallel import ranks
@@ -49,6 +50,7 @@ def shard_model(
         allocate(model, choose_device("auto"))
         return model
     _require_shardable(model, size, replicas)
+    _require_suitable_layers(model, chosen, precision)
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -66,8 +68,7 @@ def shard_model(
     modules: list[nn.Module] = [*chosen, model]
     for module in modules:
         _take_from_main(module, device)
-        if module is not model:
-            module.register_forward_hook(_without_view)
+        module.register_forward_hook(_without_view)
         fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=scalars)
     allocate(model, device)
     return model
@@ -95,6 +96,28 @@ def _require_shardable(model: nn.Module, size: int, replicas: int) -> None:
         )
 
 
+def _require_suitable_layers(model: nn.Module, blocks: list[nn.Module], precision: str) -> None:
+    """FSDP2 would fail on these only in the first step, and would not name the layer."""
+    tied = set(blocks).difference(_untied(model, blocks))
+    for name, layer in model.named_modules():
+        if layer in tied:
+            raise InvalidValueError(
+                f"{name!r} shares a weight with another part of the model, so it cannot be "
+                "gathered by itself. Leave it out of blocks."
+            )
+        trains = any(each.requires_grad for each in layer.parameters(recurse=False))
+        if trains and isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+            raise InvalidValueError(
+                f"FSDP2 cannot reduce the sparse gradients of {name!r}. Pass it sparse=False."
+            )
+        has_statistics = is_batch_norm(layer) and layer.affine and layer.track_running_stats
+        if has_statistics and precision == "bf16" and layer.weight.dtype != torch.bfloat16:
+            raise InvalidValueError(
+                f"The BatchNorm {name!r} cannot have bfloat16 weights beside its running "
+                "statistics. Pass precision='bf16' only to GradientDescent, not to shard_model."
+            )
+
+
 def _take_from_main(module: nn.Module, device: torch.device) -> None:
     """One block at a time goes to the device, so that no GPU holds the whole model."""
     tensors = [x for x in (*module.parameters(), *module.buffers()) if not x.is_meta]
@@ -110,14 +133,21 @@ def _without_view(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _default_blocks(model: nn.Module) -> list[nn.Module]:
-    """One that shares a weight with another part stays with the model's other weights."""
+    """One that shares a weight with another part stays with the model's other weights.
+
+    So does a BatchNorm, which could not be synchronised with the class that FSDP2 gives it.
+    """
+    return _untied(model, [x for x in _repeated_layers(model) if not is_batch_norm(x)])
+
+
+def _untied(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
     uses = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
 
     def is_separate(block: nn.Module) -> bool:
         own = collections.Counter(p for _, p in block.named_parameters(remove_duplicate=False))
         return all(uses[parameter] == count for parameter, count in own.items())
 
-    return list(filter(is_separate, _repeated_layers(model)))
+    return list(filter(is_separate, blocks))
 
 
 def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:

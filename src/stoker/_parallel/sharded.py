@@ -1,9 +1,8 @@
 """A model of which each rank holds shards: FSDP2, tensor parallelism, or both."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +13,9 @@ from stoker._compat.fsdp import is_fsdp, own_class, units_of
 from stoker._compat.modules import is_batch_norm
 from stoker._compat.tensors import is_sharded
 from stoker._errors import InvalidStateError, InvalidValueError
-from stoker._parallel import batch_norm, lockstep, mesh, ranks
+from stoker._parallel import batch_norm, lockstep, mesh, passes, ranks
 from stoker._parallel.base import Parallelism
+from stoker._parallel.gathered import OUTSIDE_ITS_MODULE, GatheredWeights
 from stoker._utils import rng, trees
 from stoker._utils.devices import device_of, stack_scalars, tensor_norms
 from stoker._utils.modules import parameters_and_buffers
@@ -48,16 +48,17 @@ class Sharded(Parallelism):
         group = mesh.data_ranks(modules)
         self.data_rank, self.data_size = group.index(dist.get_rank()), len(group)
         self._leads_peers, self._has_peers = 0 in group, len(group) < dist.get_world_size()
-        self._units = [unit for module in modules for unit in units_of(module)]
+        units = [unit for module in modules for unit in units_of(module)]
+        self._gathered = GatheredWeights(units, has_slices=self.data_size > 1)
         parts = dict.fromkeys(part for module in modules for part in module.modules())
         self._batch_norms = list(filter(is_batch_norm, parts))
         self._fsdp_modules: list[Any] = list(filter(is_fsdp, parts))
         self._device = device_of(modules[0])
         self._trainable: list[Tensor] = []
-        self._watched: set[Tensor] = set()
-        self._used: set[Tensor] = set()
+        self._order = passes.BlockOrder(self._fsdp_modules)
         self._weight = self._total = 0.0
-        self._has_stand_ins = self._has_compared_peers = self._reduces_unused = False
+        self._has_stand_ins = self._has_compared_peers = False
+        self._reduces_unused: bool | None = None
 
     def prepare(self, modules: Sequence[nn.Module]) -> None:
         tensors = parameters_and_buffers(modules)
@@ -69,7 +70,7 @@ class Sharded(Parallelism):
                 f"{found[2][0]!r}, and do not. Seed all ranks alike before you build the model."
             )
         for module in modules:
-            mesh.guard_against_lone_passes(module)
+            passes.guard(module)
         for module in self._fsdp_modules:  # The user's attributes must not pass for torch's.
             type(module).__module__ = own_class(module).__module__
         if self._sync_batch_norm and self.data_size > 1:
@@ -85,7 +86,8 @@ class Sharded(Parallelism):
     @contextmanager
     def inference(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         try:
-            yield
+            with self._order.watched():
+                yield
         finally:
             reshard(self._modules)
 
@@ -93,14 +95,15 @@ class Sharded(Parallelism):
         for batch, is_own in lockstep.in_lockstep(batches):
             self._compare_peers(batch)
             yield batch, is_own and self._leads_peers
+            self._order.end_pass()
 
     def begin_step(
         self, pipeline: nn.Module, parameters: list[Tensor], forward: Callable[[], object]
     ) -> None:
         mesh.require_all_ranks()
         self._trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        self._used.clear()
-        if not self._watched:
+        self._gathered.begin_step()
+        if self._reduces_unused is None:
             # Ranks may use different experts, and must still send FSDP2's messages in one form.
             switches = [
                 getattr(module, "set_reduce_scatter_unused_params", None)
@@ -132,10 +135,11 @@ class Sharded(Parallelism):
         self._compare_peers(stand_in)
         # FSDP2 divides the sum of the gradients by the number of slices.
         scale = 0.0 if is_padding else self.data_size / self._total
-        passes = [Pass(batch, weight * scale, weight) for batch, weight in own]
-        return passes + [Pass(stand_in, 0.0, None)] * (int(most) - len(own))
+        counted = [Pass(batch, weight * scale, weight) for batch, weight in own]
+        return counted + [Pass(stand_in, 0.0, None)] * (int(most) - len(own))
 
-    def normalising(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def normalising(self) -> Iterator[None]:
         """Around the passes of `schedule`. Stand-ins would spoil the batch's statistics."""
         norms = [
             norm
@@ -143,31 +147,30 @@ class Sharded(Parallelism):
             if norm.training and batch_norm.can_synchronise(norm, self._device)
             if self._sync_batch_norm or isinstance(norm, nn.SyncBatchNorm)
         ]
-        return batch_norm.synchronised(norms, together=not self._has_stand_ins)
+        together = not self._has_stand_ins
+        with batch_norm.synchronised(norms, together=together), self._order.watched():
+            yield
+        for module in self._fsdp_modules:  # No backward pass has reached a frozen teacher.
+            module.reshard()
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         if is_sharded(loss):
-            raise InvalidValueError("The loss is a DTensor. Return loss.full_tensor().")
-        for unit in self._units:
-            for parameter, gathered in zip(unit.parameters, unit.gathered(), strict=True):
-                if parameter not in self._watched and getattr(gathered, "requires_grad", False):
-                    self._watched.add(parameter)
-                    note = functools.partial(_note_use, self._used, parameter)
-                    gathered.register_post_accumulate_grad_hook(note)  # type: ignore[union-attr]
+            advice = OUTSIDE_ITS_MODULE if self.data_size > 1 else "Return loss.full_tensor()."
+            raise InvalidValueError(f"The loss is a DTensor. {advice}")
+        self._order.end_pass()
+        self._gathered.before_backward()
         loss.backward()
 
     def reduce_gradients(self, loss: Tensor, others: Sequence[Tensor], check: bool) -> list[Tensor]:
         """One small all-reduce tells all ranks of a bad value, and of who used which parameter."""
         fault = loss if self._weight else loss.new_full((), 0 if self._total else math.nan)
-        trainable, used = self._trainable, self._used
-        used.update(p for p in trainable if p not in self._watched and p.grad is not None)
-        flags = torch.tensor(
-            [0, *(p in used for p in trainable)], dtype=torch.float32, device="cpu"
-        )
+        trainable = self._trainable
+        used = self._gathered.used_among(trainable)
+        flags = torch.tensor([0, *used], dtype=torch.float32, device="cpu")
         message = flags.to(self._device, non_blocking=True)
         message[0] = 0 * stack_scalars([fault, *others]).sum()
         dist.all_reduce(message)
-        if not used.issuperset(trainable):
+        if not all(used):
             self._settle_unused(dict(zip(trainable, message[1:].tolist(), strict=True)))
         for parameter in trainable:
             if parameter.grad is not None:
@@ -195,14 +198,7 @@ class Sharded(Parallelism):
 
     def _settle_unused(self, users: dict[Tensor, float]) -> None:
         """A parameter that no rank has used gets no gradient, and so no decay, as on one rank."""
-        for unit in self._units:
-            missed = [p for p in unit.parameters if users.get(p) and p not in self._used]
-            if missed and (self._used.isdisjoint(unit.parameters) or not self._reduces_unused):
-                raise InvalidStateError(
-                    f"Other ranks have used parameters of a {own_class(unit.modules[0]).__name__} "
-                    "that this one has not, so FSDP2 has mixed up their messages. All ranks must "
-                    "run the same sharded blocks: pass shard_model only such ones as blocks=."
-                )
+        self._gathered.require_reduced(users, reduces_unused=bool(self._reduces_unused))
         for parameter, count in users.items():
             if not count:
                 parameter.grad = None
@@ -230,7 +226,3 @@ def _reduced(parameter: Any, gradient: Any) -> Tensor:
     if gradient.placements == parameter.placements:
         return gradient
     return gradient.redistribute(placements=parameter.placements)
-
-
-def _note_use(used: set[Tensor], parameter: Tensor, _: Tensor) -> None:
-    used.add(parameter)

@@ -65,14 +65,23 @@ def _compute_buffers(
             table[key] = before[key]
 
 
-def missing_weights(modules: Iterable[nn.Module]) -> list[str]:
-    """The names of the tensors that were on the meta device, and still have no values here."""
-    return [
-        f"{path}.{key}".lstrip(".")
+def allocated_tensors(modules: Iterable[nn.Module]) -> dict[str, Tensor]:
+    """Those of the modules that were on the meta device, by name."""
+    return {
+        f"{path}.{key}".lstrip("."): x
         for root in (modules if _allocated else ())
         for path, module in root.named_modules()
         if module in _allocated
         for key, x in (*module.named_parameters(recurse=False), *module.named_buffers("", False))
+    }
+
+
+def missing_weights(modules: Iterable[nn.Module]) -> list[str]:
+    """The names of the tensors that were on the meta device, and still have no values here."""
+    return [
+        name
+        for root in modules
+        for name, x in allocated_tensors([root]).items()
         if x.is_meta or ((own := local_part(x)).numel() and own.isnan().all())
     ]
 
