@@ -94,7 +94,7 @@ def test_trials_leave_no_trace(speed_up):
         assert restless.sizes == [8] * restless.calls == [8, 8, 8]
         assert all(module.training for module in model.modules())
     assert algorithm._tuner.chosen == []
-    assert algorithm._tuner.verdicts.keys() == set(BOTH)
+    assert algorithm._tuner.verdicts.keys() == {*BOTH, "flushing denormals"}
     assert_same(*ends)
 
 
@@ -206,7 +206,9 @@ def test_other_optimizers_and_explicit_choices_are_left_alone(make, capsys):
     data, plain, model = batches(8, 8), mlp(), mlp()
     by_hand(plain, make(plain.parameters()), data)
     fit(descent(model, make(model.parameters()), tune=True), data, epochs=1, doctor=False)
-    assert "Tuning found no option" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "fused optimizer" not in printed
+    assert ("Tuning found no option" in printed) == (type(make) is type)
     assert_same(model.state_dict(), plain.state_dict())
 
 
