@@ -3,9 +3,9 @@
 For each kind of data in loader_kinds.py, a process trains, is killed, and is started again, until
 the run has finished. Its output goes into a pipe, whose reader is in its process group. It must end
 with the weights and history of an undisturbed run, bit for bit. No resume may say that it differs,
-and SIGTERM and SIGHUP may lose no step. Every third run saves in the background. Some runs are
-sharded over two ranks, of which SIGKILL hits either one or both. Exits with 1 if a run fails in any
-of this.
+and SIGTERM and SIGHUP may lose no step. Every third run saves in the background. With --sharded,
+the runs are sharded over two ranks, of which SIGKILL hits either one or both. Exits with 1 if a run
+fails in any of this.
 """
 
 import collections
@@ -205,25 +205,28 @@ def trial_in_scratch(kind, kills, seed, background, sharded=False):
         return name, *trial(kind, kills, random.Random(seed), scratch, background, sharded)
 
 
-def main(kills=200, seed=0, jobs=None):
-    total, runs, wrong = collections.Counter(), 0, 0
-    started, each = time.perf_counter(), math.ceil(kills / len(LOADERS))
+def plan(sharded):
+    """Each run's kind of data, and whether it saves in the background."""
+    if sharded:
+        return itertools.cycle(SHARDED)
     # The slowest kind goes first, so that no job is left alone with it at the end.
     others = [kind for kind in LOADERS if kind != "spawned"]
     kinds = itertools.chain(["spawned"], itertools.cycle(others))
+    return zip(kinds, itertools.cycle([False, False, True]), strict=False)
+
+
+def main(kills=200, seed=0, jobs=None, *, sharded=False):
+    total, runs, wrong = collections.Counter(), 0, 0
+    planned, kinds = plan(sharded), len(SHARDED if sharded else LOADERS)
+    started, each = time.perf_counter(), math.ceil(kills / kinds)
     with futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
         # A run may finish before it has had all its kills, so more runs may follow.
         while total.total() < kills and not wrong:
-            count = math.ceil((kills - total.total()) / each) if runs else min(kills, len(LOADERS))
+            count = math.ceil((kills - total.total()) / each) if runs else min(kills, kinds)
             work = [
-                pool.submit(trial_in_scratch, next(kinds), each, f"{seed} {run}", run % 3 == 2)
-                for run in range(runs, runs + count)
+                pool.submit(trial_in_scratch, kind, each, f"{seed} {run}", background, sharded)
+                for run, (kind, background) in enumerate(itertools.islice(planned, count), runs)
             ]
-            if not runs:
-                work += [
-                    pool.submit(trial_in_scratch, kind, each, f"{seed} {kind} {later}", later, True)
-                    for kind, later in SHARDED
-                ]
             for kind, killed, faults in (job.result() for job in futures.as_completed(work)):
                 verdict = f"FAILS: {'; '.join(faults)}" if faults else "identical"
                 print(f"{kind:50} {killed.total():2} kills  {verdict}", flush=True)
@@ -237,4 +240,5 @@ def main(kills=200, seed=0, jobs=None):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    numbers = [int(word) for word in sys.argv[1:] if word != "--sharded"]
+    sys.exit(main(*numbers, sharded="--sharded" in sys.argv))
