@@ -93,6 +93,8 @@ def become(arguments, folder, environment):
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
+    if threads := environment.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(threads))
     torch.default_generator.seed()  # Python's `random` seeds itself after a fork.
     numpy.random.seed()
     unbuffered = arguments[0] == "-u" or bool(environment.get("PYTHONUNBUFFERED"))

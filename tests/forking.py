@@ -13,7 +13,7 @@ passes signals on, and ends with the same status or signal. The process draws ne
 imports Stoker itself, and exits as any interpreter does.
 
 Use `sys.executable` to test what is imported, process groups, a controlling terminal, `Popen.pid`,
-or a variable that is read at the start, such as `PYTHONHASHSEED` or `OMP_NUM_THREADS`.
+or a variable that is read at the start, such as `PYTHONHASHSEED`.
 Forks of one server share their hash seed, which is not pytest's. Under `torchrun()`, rank 1 has a
 server of its own, so that ranks disagree on the order of a set, as they do in a real job.
 """
@@ -29,6 +29,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 _SERVER = str(Path(__file__).with_name("fork_server.py"))
 _ALWAYS = ("numpy.random", "torch._dynamo", "torch.distributed.fsdp")
 _CAN_FORK = hasattr(os, "pidfd_open")  # Linux. Elsewhere each process is a new interpreter.
@@ -48,8 +49,7 @@ def torchrun(*modules):
     if _CAN_FORK:
         _start_server(modules, 1)
     program = python(*modules)
-    agent = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
-    return ["env", f"PYTHON_EXEC={program}", program, *agent]
+    return ["env", f"PYTHON_EXEC={program}", program, *TORCHRUN]
 
 
 class Popen(subprocess.Popen):

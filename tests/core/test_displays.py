@@ -5,8 +5,8 @@ import pty
 import re
 import signal
 import subprocess
-import sys
 
+import forking
 import nbclient
 import nbformat
 import pytest
@@ -88,7 +88,7 @@ def test_the_bar_pickles_in_mid_run():
 def test_the_bar_is_live_in_a_terminal():
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "90"}
-    command = [sys.executable, "-c", FINDS_TOYS + TRAINING]
+    command = [forking.python(), "-c", FINDS_TOYS + TRAINING]
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as child:
         os.close(theirs)
         screen = b""

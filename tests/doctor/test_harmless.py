@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 import toys
+from processes import launching
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from benchmarks.doctor.cases import torchrun
 from benchmarks.doctor.models import GAN, Net
 from stoker import Algorithm, GradientDescent, Pipeline, examine, fit, seed_everything
 from stoker._utils import rng
@@ -306,9 +306,9 @@ def test_findings_survive_a_crash_and_resume(tmp_path, crash):
     assert run(tmp_path / "broken") == whole
 
 
-def test_under_torchrun():
-    output = torchrun(2, __file__.replace("test_harmless", "on_two_processes"))
-    results = json.loads(output.splitlines()[-1])
+def test_under_torchrun(tmp_path):
+    output = launching.run(tmp_path, 2, __file__.replace("test_harmless", "on_two_processes"))
+    results = json.loads(output[output.rindex('{"same"') :].splitlines()[0])
     assert results["same"] == {"plain": True, "wrapped": True, "gathering": True}
     assert results["codes"] == [["replica-drift"], ["replica-drift"]]
     assert results["tried"] == [[True, ["lr-too-low"]]] * 2

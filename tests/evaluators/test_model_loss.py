@@ -1,13 +1,10 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import toys
 from evaluators import own_losses
 from evaluators.own_losses import Plain, batch, build, by_hand, descent
 from interruptions import Send, run_until_stopped
+from processes import launching
 from torch import nn
 from torchmetrics.text import Perplexity
 
@@ -64,10 +61,7 @@ def test_accumulated_batches_count_by_their_tokens():
 
 
 def test_two_ranks_give_the_whole_batchs_numbers(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command = [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", own_losses.__file__]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([*command, tmp_path], check=True, timeout=200, env=environment)
+    launching.run(tmp_path, 2, own_losses.__file__, tmp_path)
     for name in ("plain next_tokens", "plain tokens"):
         by_hand(plain := build(name), [batch(seed=seed) for seed in range(3)])
         weights, score = torch.load(tmp_path / f"{name}.pt")

@@ -1,16 +1,13 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from processes import launching
 
 
 def test_monitors_and_forensics_change_nothing_on_two_processes(tmp_path):
     script = Path(__file__).with_name("two_processes.py")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, *options, script, tmp_path], check=True, timeout=200)
+    launching.run(tmp_path, 2, script, tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert first["watched"]["weights"] == first["plain"]["weights"] == second["watched"]["weights"]
     assert first["watched"]["norm"] == pytest.approx(first["plain"]["true norm"])

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forking
 import torch
 
 TESTS = Path(__file__).parents[1]
@@ -21,17 +22,21 @@ def free_port():
 
 
 @contextlib.contextmanager
-def agent(folder, names, *options, worker="processes.worker"):
-    """A `torchrun` whose processes run the named scenarios. `finish()` gives status and output."""
-    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *options]
+def torchrun(folder, *arguments, forks=True, gpus=False):
+    """A `torchrun` that works in the folder. `finish()` gives its status and output.
+
+    With `forks=False`, the agent and the ranks are new interpreters, as a user's are.
+    """
+    command = forking.torchrun() if forks else [sys.executable, *forking.TORCHRUN]
+    paths = [str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
         "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1") * ("gpus" in names),
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1") * gpus,
     }
     with subprocess.Popen(
-        [*command, "-m", worker, str(folder), *names],
+        [*command, *arguments],
         env=environment,
         cwd=folder,
         stdout=subprocess.PIPE,
@@ -53,8 +58,22 @@ def agent(folder, names, *options, worker="processes.worker"):
             process.terminate()
 
 
-def launch(folder, count, names):
-    with agent(folder, names, *ONE_MACHINE, f"--nproc-per-node={count}") as finish:
+def run(folder, count, *program):
+    """The output of a program that must succeed on that many ranks."""
+    with torchrun(folder, *ONE_MACHINE, f"--nproc-per-node={count}", *program) as finish:
+        status, output = finish()
+    assert status == 0, output
+    return output
+
+
+def agent(folder, names, *options, worker="processes.worker", forks=True):
+    """A `torchrun` whose processes run the named scenarios."""
+    gpus = "gpus" in names
+    return torchrun(folder, *options, "-m", worker, folder, *names, forks=forks, gpus=gpus)
+
+
+def launch(folder, count, names, **options):
+    with agent(folder, names, *ONE_MACHINE, f"--nproc-per-node={count}", **options) as finish:
         return finish()
 
 

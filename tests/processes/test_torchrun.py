@@ -40,7 +40,8 @@ SCENARIOS = {
 @pytest.fixture(scope="module")
 def launches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
-    return folder, {n: launching.launch(folder, n, names) for n, names in SCENARIOS.items()}
+    # The single rank is a new interpreter, as is its agent. The others are forks, to save time.
+    return folder, {n: launching.launch(folder, n, x, forks=n > 1) for n, x in SCENARIOS.items()}
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,9 @@
 """One `torchrun` job runs every recipe, and must give what one process gives."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import pytest
 import torch
 import toys
-from processes.launching import ONE_MACHINE, TESTS, TIME_LIMIT
+from processes import launching
 from recipes import two_ranks
 from recipes.recipe_tools import assert_close
 
@@ -18,18 +13,7 @@ pytestmark = pytest.mark.xdist_group("recipes")
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *ONE_MACHINE]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
-        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    script = ["--nproc-per-node=2", "-m", "recipes.two_ranks", str(folder)]
-    with subprocess.Popen([*launch, *script], env=environment) as job:
-        try:
-            assert job.wait(TIME_LIMIT) == 0
-        finally:
-            job.terminate()  # torchrun then ends its processes.
+    launching.run(folder, 2, "-m", "recipes.two_ranks", folder)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 

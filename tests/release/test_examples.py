@@ -1,7 +1,6 @@
 import os
 import runpy
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import toys
+from processes import launching
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -122,12 +122,7 @@ def test_the_hand_written_loop_resumes_and_reaches_tensorboard(run, tmp_path):
 
 @needs_fashion
 def test_the_gan_runs_under_torchrun_without_alarm(tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    script = [EXAMPLES / "gan.py", "--quick", "--run-dir", tmp_path]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run(
-        [*launch, "--local-addr=127.0.0.1", *script], check=True, timeout=120, env=environment
-    )
-    log = open_run(tmp_path)
+    launching.run(tmp_path, 2, EXAMPLES / "gan.py", "--quick", "--run-dir", tmp_path / "run")
+    log = open_run(tmp_path / "run")
     assert (log.status["state"], log.status["iterations_done"], faults(log)) == ("finished", 8, [])
     assert torch.tensor(log.series("distance").values).diff().sum() < 0

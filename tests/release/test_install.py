@@ -7,6 +7,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import forking
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +46,7 @@ def test_an_installed_copy_trains_shows_and_serves_outside_the_checkout(source, 
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
 
     quickstart = re.sub(r"epochs=\d+", "epochs=1", (ROOT / "examples" / "digits.py").read_text())
-    assert "Validation accuracy" in call(sys.executable, "-c", quickstart, **outside)
+    assert "Validation accuracy" in call(forking.python(), "-c", quickstart, **outside)
     assert "finished" in call(site / "bin" / "stoker", "show", "runs/digits", **outside)
     view = [site / "bin" / "stoker", "view", "runs", "--port", "0"]
     with subprocess.Popen(view, stdout=subprocess.PIPE, text=True, **outside) as server:

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import forking
 import pytest
 from interruptions import Send, run_until_stopped, saved_steps, undisturbed
 from resume.scripts import Die, Died
@@ -215,5 +216,5 @@ threading.Thread(target=train).start()
 
 def test_a_run_whose_thread_outlives_the_main_one(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", IN_A_THREAD, tmp_path], env=environment, check=True)
+    subprocess.run([forking.python(), "-c", IN_A_THREAD, tmp_path], env=environment, check=True)
     assert saved_steps(tmp_path) == [1, 3, 6, 8]

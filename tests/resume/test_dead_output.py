@@ -10,6 +10,7 @@ import sys
 import termios
 import warnings
 
+import forking
 import pytest
 import toys
 from interruptions import undisturbed
@@ -86,7 +87,7 @@ def test_the_flush_at_exit_does_not_fail():
     os.close(reader)
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONUNBUFFERED"}
     options = {"cwd": os.path.dirname(toys.__file__), "env": environment, "stdout": writer}
-    ended = subprocess.run([sys.executable, "-c", script], stderr=subprocess.PIPE, **options)
+    ended = subprocess.run([forking.python(), "-c", script], stderr=subprocess.PIPE, **options)
     os.close(writer)
     assert ended.returncode == 0
     assert ended.stderr == b"Standard output is gone (Broken pipe), and is dropped.\n"

@@ -4,10 +4,10 @@ import functools
 import json
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+import forking
 import numpy as np
 import pytest
 import releases
@@ -35,7 +35,11 @@ def copy_of(name, parent):
 
 @pytest.fixture(scope="module")
 def scratch():
-    with tempfile.TemporaryDirectory(dir=QUICK_DISK) as folder:
+    with (
+        tempfile.TemporaryDirectory(dir=QUICK_DISK) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("PYTHON_EXEC", forking.python())  # The cases' torchrun and its ranks use it.
         yield Path(folder)
 
 
@@ -58,7 +62,7 @@ def released(scratch):
     source, parent = releases.source_of(cases.VERSION), scratch / "released"
     folders = [copy_of(name, parent) for name in cases.CASES]
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}  # Their number changes rounding.
-    command = [sys.executable, cases.__file__, source, "resume", *folders]
+    command = [forking.python(), cases.__file__, source, "resume", *folders]
     subprocess.run(command, env=releases.environment_for(source) | threads, check=True)
     return parent
 

@@ -3,8 +3,8 @@
 import json
 import shutil
 import subprocess
-import sys
 
+import forking
 import pytest
 import releases
 from fixtures.write_format_2 import FOLDER, STOP, make_loop, make_model, results
@@ -43,7 +43,7 @@ def test_the_first_release_refuses_it_and_changes_no_checkpoint(run_dir):
     before = files_in(run_dir / "checkpoints")
     script = "import stoker, sys, torch; stoker.load_weights(torch.nn.Identity(), sys.argv[1])"
     environment = releases.environment_for(releases.source_of("0.1.0"))
-    call = [sys.executable, "-c", script, run_dir]
+    call = [forking.python(), "-c", script, run_dir]
     ended = subprocess.run(call, env=environment, capture_output=True, text=True)
     assert "format version 2, from a newer Stoker" in ended.stderr
     assert files_in(run_dir / "checkpoints") == before
