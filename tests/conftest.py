@@ -3,6 +3,7 @@ import os
 import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' own processes inherit it
+gc.disable()  # Imports make little garbage, and collecting takes a fifth of their time.
 
 import pytest
 import torch
@@ -21,24 +22,6 @@ else:
     settings.load_profile("quick")
     # It would parse the whole project for constants, which takes each worker half a minute.
     providers.is_local_module_file = lambda _: False
-
-
-# `make test` must end within 15 minutes on 2 cores, so only `make test-all` runs these.
-SLOW = (
-    "sharding/test_torchrun.py",
-    "recipes/test_on_two_ranks.py",
-    "monitors/test_torchrun.py",
-    "test_harmless.py::test_under_torchrun",
-    "test_two_agents_restart_after_a_kill",
-    "test_two_ranks_give_the_whole_batchs_numbers",
-    "test_the_gan_runs_under_torchrun",
-    "test_a_trainer_with_workers_is_killed_during_an_upload",
-    "test_a_resume_is_exact_with_inductor",
-    "test_a_new_script_goes_on_exactly[torchdata",
-    "test_state_as_public_code_keeps_it[transformers_model",
-    "serves_outside_the_checkout[git",
-    *(f"resumes_exactly[{name}-" for name in ("lora", "fashion_cnn", "mean_teacher")),
-)
 
 
 def pytest_addoption(parser):
@@ -66,11 +49,6 @@ def pytest_configure(config):
         config.pluginmanager.register(plugin.OnStandIn(config), "stand-in")
 
 
-def pytest_itemcollected(item):
-    if any(part in item.nodeid for part in SLOW):
-        item.add_marker(pytest.mark.slow)
-
-
 def pytest_collection_modifyitems(config, items):
     device = config.getoption("device")
     if device == "cuda":
@@ -83,6 +61,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise go through all the imported libraries.
+    gc.enable()
 
 
 @pytest.fixture

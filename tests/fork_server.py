@@ -30,12 +30,18 @@ def proxy(address, *arguments):
     os._exit(status)
 
 
-def serve(listener, modules):
-    """Returns only in a new process, with its request. The server ends with its standard input."""
+def serve(modules):
+    """Returns only in a new process, with its request.
+
+    The server listens on the socket that is its standard output, until its standard input ends.
+    """
     import gc
     import importlib
     import select
 
+    listener = socket.socket(fileno=os.dup(1))
+    os.dup2(2, 1)
+    os.environ.pop("RANK")  # It has chosen this server's parent, and libraries must not see it.
     gc.disable()
     for name in modules:
         importlib.import_module(name)
@@ -125,4 +131,4 @@ def become(arguments, folder, environment):
 if __name__ == "__main__":
     if sys.argv[1] == "proxy":
         proxy(*sys.argv[2:])
-    become(*serve(socket.socket(fileno=int(sys.argv[2])), sys.argv[3:]))
+    become(*serve(sys.argv[2:]))

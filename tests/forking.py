@@ -79,10 +79,10 @@ def _start_server(modules, number):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(str(folder / f"server{number}"))
         listener.listen(32)
-        command = [sys.executable, _SERVER, "serve", str(listener.fileno()), *_ALWAYS, *modules]
-        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-        server = subprocess.Popen(
-            command, pass_fds=[listener.fileno()], env=_ENVIRONMENT, cwd="/", **streams
-        )
+        if modules:  # Such a server is itself a fork, and imports only what is left.
+            _start_server((), number)
+        command = [python() if modules else sys.executable, _SERVER, "serve", *_ALWAYS, *modules]
+        options = {"env": _ENVIRONMENT | {"RANK": str(number)}, "cwd": "/"}
+        server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=listener, **options)
     atexit.register(server.kill)
     return server

@@ -22,12 +22,13 @@ def free_port():
 
 
 @contextlib.contextmanager
-def torchrun(folder, *arguments, forks=True, gpus=False):
+def torchrun(folder, *arguments, forks=True, imported=(), gpus=False):
     """A `torchrun` that works in the folder. `finish()` gives its status and output.
 
+    The ranks start with the `imported` libraries loaded.
     With `forks=False`, the agent and the ranks are new interpreters, as a user's are.
     """
-    command = forking.torchrun() if forks else [sys.executable, *forking.TORCHRUN]
+    command = forking.torchrun(*imported) if forks else [sys.executable, *forking.TORCHRUN]
     paths = [str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
@@ -66,14 +67,14 @@ def run(folder, count, *program):
     return output
 
 
-def agent(folder, names, *options, worker="processes.worker", forks=True):
+def agent(folder, names, *options, worker="processes.worker", **start):
     """A `torchrun` whose processes run the named scenarios."""
     gpus = "gpus" in names
-    return torchrun(folder, *options, "-m", worker, folder, *names, forks=forks, gpus=gpus)
+    return torchrun(folder, *options, "-m", worker, folder, *names, gpus=gpus, **start)
 
 
-def launch(folder, count, names, **options):
-    with agent(folder, names, *ONE_MACHINE, f"--nproc-per-node={count}", **options) as finish:
+def launch(folder, count, names, **start):
+    with agent(folder, names, *ONE_MACHINE, f"--nproc-per-node={count}", **start) as finish:
         return finish()
 
 

@@ -41,7 +41,10 @@ SCENARIOS = {
 def launches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
     # The single rank is a new interpreter, as is its agent. The others are forks, to save time.
-    return folder, {n: launching.launch(folder, n, x, forks=n > 1) for n, x in SCENARIOS.items()}
+    return folder, {
+        n: launching.launch(folder, n, names, forks=n > 1, imported=["torchmetrics"])
+        for n, names in SCENARIOS.items()
+    }
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+import functools
+import gzip
 import os
 import runpy
 import signal
@@ -26,6 +28,7 @@ needs_fashion = pytest.mark.skipif(
 @pytest.fixture
 def run(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(gzip, "decompress", functools.cache(gzip.decompress))  # For Fashion-MNIST.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
 
     def run(name, folder):

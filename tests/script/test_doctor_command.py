@@ -2,7 +2,6 @@
 
 import json
 import linecache
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import forking
 import pytest
 
 from stoker._cli.script_process import _settle
@@ -17,13 +17,7 @@ from stoker._cli.script_report import make_report, print_report
 
 SCRIPTS = Path(__file__).parent / "scripts"
 COMMAND = [sys.executable, "-m", "stoker", "doctor"]
-CHILD = """
-import os, sys
-from stoker._script.child import main
-os.setsid(), os.chdir(folder)
-sys.argv = ["", folder + "/doctor", *arguments]
-main()
-"""
+CHILD = "from stoker._script.child import main; main()"
 PRELUDE = """
 import os, sys, torch, torch.nn.functional as F
 from torch import nn
@@ -41,21 +35,18 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs process g
 @pytest.fixture
 def examine(tmp_path):
     """The command's child, forked from a process that has paid for the imports once."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["stoker._script.child", "lightning", "transformers.trainer"])
 
     def run(script, *arguments, steps=24):
         if isinstance(script, str):
             (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(script))
             script = tmp_path / "train.py"
-        names = {"folder": str(tmp_path), "arguments": [str(steps), str(script), *arguments]}
         (tmp_path / "doctor").mkdir(exist_ok=True)
-        child = context.Process(target=exec, args=(CHILD, names))
-        child.start()
-        child.join()
+        libraries = ("lightning", "transformers.trainer") * script.name.startswith("with_")
+        command = [forking.python(*libraries), "-c", CHILD, tmp_path / "doctor", str(steps), script]
+        child = subprocess.run([*command, *arguments], cwd=tmp_path)
         state = json.loads((tmp_path / "doctor/state.json").read_text())
         restored = _settle(state["backups"], is_whole=state["ending"] == "finished")
-        ending = {"status": child.exitcode, "signal": None, "restored": restored}
+        ending = {"status": child.returncode, "signal": None, "restored": restored}
         return make_report(str(script), state | ending)
 
     return run
