@@ -1,21 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-gpu bench
+.PHONY: demo test lint pytest test-gpu bench
 
 demo: .venv/.demo
 	@$(BIN)/python examples/digits.py
 	@echo "See the run with: $(BIN)/stoker view runs"
 
-test: SELECT = -m "not slow"
-test test-all: .venv/.test .venv/.timm
+test: lint pytest
+
+lint: .venv/.timm
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/.timm
 	@# The tests start hundreds of processes, and PYTHONDONTWRITEBYTECODE would make each compile.
 	@$(BIN)/python -m compileall -q src benchmarks tests
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(SELECT) $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
 	@command -v weed >/dev/null || echo "The tests against an S3 server were skipped: \
 	SeaweedFS's weed is not on the PATH. docs/storage.md says how to install it."
 
@@ -42,5 +45,6 @@ $(BIN)/python:
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing Stoker and its '$*' extra into .venv. The first time takes a few minutes."
 	@$(BIN)/python -m pip install -qq --no-compile -c constraints.txt -e ".[$*]"
-	@$(BIN)/python -m compileall -qq -j 0 .venv/lib || true  # On all cores. Some samples do not parse.
+	@# This uses all cores, and skips the libraries' own tests. Some samples do not parse.
+	@$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	@touch $@

@@ -3,7 +3,6 @@ import os
 import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' own processes inherit it
-gc.disable()  # Imports make little garbage, and collecting takes a fifth of their time.
 
 import pytest
 import torch
@@ -57,6 +56,10 @@ def pytest_collection_modifyitems(config, items):
         stands_in = device == "stand-in" and "accelerator" in getattr(item, "fixturenames", ())
         if item.get_closest_marker("gpu") and not stands_in:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device: make test-gpu"))
+
+
+def pytest_collectstart():
+    gc.disable()  # Imports make many objects and little garbage.
 
 
 def pytest_collection_finish():
