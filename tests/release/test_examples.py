@@ -1,7 +1,8 @@
 import functools
+import gc
 import gzip
+import importlib.util
 import os
-import runpy
 import signal
 import sys
 from pathlib import Path
@@ -30,13 +31,22 @@ def run(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(gzip, "decompress", functools.cache(gzip.decompress))  # For Fashion-MNIST.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    scripts = []
 
     def run(name, folder):
         monkeypatch.setattr(sys, "argv", [name, "--quick", "--run-dir", str(folder)])
-        return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+        spec = importlib.util.spec_from_file_location("example", EXAMPLES / f"{name}.py")
+        scripts.append(script := importlib.util.module_from_spec(spec))
+        monkeypatch.setitem(sys.modules, "example", script)
+        spec.loader.exec_module(script)
+        return vars(script)
 
     yield run
     signal.signal(signal.SIGINT, before)
+    # Their models and data would stay in memory, and slow every later fork of a loader's worker.
+    for script in scripts:
+        vars(script).clear()
+    gc.collect()
 
 
 def interrupt_at(patch, owner, method, call):
