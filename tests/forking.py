@@ -84,5 +84,5 @@ def _start_server(modules, number):
         command = [python() if modules else sys.executable, _SERVER, "serve", *_ALWAYS, *modules]
         options = {"env": _ENVIRONMENT | {"RANK": str(number)}, "cwd": "/"}
         server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=listener, **options)
+    atexit.register(server.communicate)  # These run in reverse order.
     atexit.register(server.kill)
-    return server
