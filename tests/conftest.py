@@ -23,24 +23,6 @@ else:
     providers.is_local_module_file = lambda _: False
 
 
-# `make test` must end within 15 minutes on 2 cores, so only `make test-all` runs these.
-SLOW = (
-    "sharding/test_torchrun.py",
-    "recipes/test_on_two_ranks.py",
-    "monitors/test_torchrun.py",
-    "test_harmless.py::test_under_torchrun",
-    "test_two_agents_restart_after_a_kill",
-    "test_two_ranks_give_the_whole_batchs_numbers",
-    "test_the_gan_runs_under_torchrun",
-    "test_a_trainer_with_workers_is_killed_during_an_upload",
-    "test_a_resume_is_exact_with_inductor",
-    "test_a_new_script_goes_on_exactly[torchdata",
-    "test_state_as_public_code_keeps_it[transformers_model",
-    "serves_outside_the_checkout[git",
-    *(f"resumes_exactly[{name}-" for name in ("lora", "fashion_cnn", "mean_teacher")),
-)
-
-
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
@@ -66,11 +48,6 @@ def pytest_configure(config):
         config.pluginmanager.register(plugin.OnStandIn(config), "stand-in")
 
 
-def pytest_itemcollected(item):
-    if any(part in item.nodeid for part in SLOW):
-        item.add_marker(pytest.mark.slow)
-
-
 def pytest_collection_modifyitems(config, items):
     device = config.getoption("device")
     if device == "cuda":
@@ -81,8 +58,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device: make test-gpu"))
 
 
+def pytest_collectstart():
+    gc.disable()  # Imports make many objects and little garbage.
+
+
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise go through all the imported libraries.
+    gc.enable()
 
 
 @pytest.fixture

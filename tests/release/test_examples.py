@@ -1,7 +1,9 @@
+import functools
+import gc
+import gzip
+import importlib.util
 import os
-import runpy
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 import toys
+from processes import launching
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -26,14 +29,24 @@ needs_fashion = pytest.mark.skipif(
 @pytest.fixture
 def run(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(gzip, "decompress", functools.cache(gzip.decompress))  # For Fashion-MNIST.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    scripts = []
 
     def run(name, folder):
         monkeypatch.setattr(sys, "argv", [name, "--quick", "--run-dir", str(folder)])
-        return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+        spec = importlib.util.spec_from_file_location("example", EXAMPLES / f"{name}.py")
+        scripts.append(script := importlib.util.module_from_spec(spec))
+        monkeypatch.setitem(sys.modules, "example", script)
+        spec.loader.exec_module(script)
+        return vars(script)
 
     yield run
     signal.signal(signal.SIGINT, before)
+    # Their models and data would stay in memory, and slow every later fork of a loader's worker.
+    for script in scripts:
+        vars(script).clear()
+    gc.collect()
 
 
 def interrupt_at(patch, owner, method, call):
@@ -122,12 +135,7 @@ def test_the_hand_written_loop_resumes_and_reaches_tensorboard(run, tmp_path):
 
 @needs_fashion
 def test_the_gan_runs_under_torchrun_without_alarm(tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    script = [EXAMPLES / "gan.py", "--quick", "--run-dir", tmp_path]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run(
-        [*launch, "--local-addr=127.0.0.1", *script], check=True, timeout=120, env=environment
-    )
-    log = open_run(tmp_path)
+    launching.run(tmp_path, 2, EXAMPLES / "gan.py", "--quick", "--run-dir", tmp_path / "run")
+    log = open_run(tmp_path / "run")
     assert (log.status["state"], log.status["iterations_done"], faults(log)) == ("finished", 8, [])
     assert torch.tensor(log.series("distance").values).diff().sum() < 0
