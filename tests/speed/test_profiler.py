@@ -316,7 +316,6 @@ def test_it_gives_the_gpus_times():
     assert seconds(found["modules"], "backward_seconds")["2"] > 0
 
 
-@pytest.mark.slow
 def test_under_torchrun_the_main_rank_profiles(tmp_path):
     options = [*ONE_MACHINE, "--nproc-per-node=2"]
     with agent(tmp_path, [], *options, worker="speed.test_profiler") as finish:
