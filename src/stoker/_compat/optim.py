@@ -66,6 +66,13 @@ def closed_form(scheduler: Any) -> Callable[[], list[Any]] | None:
     return scheduler._get_closed_form_lr if is_own else None
 
 
+def has_faulty_fused_kernel(optimizer: Optimizer) -> bool:
+    """On a CPU, torch 2.13's fused SGD leaves most elements of a 16-bit weight as they were."""
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    is_sgd = isinstance(optimizer, torch.optim.SGD)
+    return is_sgd and any(weight.is_cpu and weight.itemsize < 4 for weight in weights)
+
+
 def fused_sgd(
     group: Mapping[str, Any],
     weights: list[Tensor],

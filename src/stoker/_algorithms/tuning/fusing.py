@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from stoker._algorithms.denormals import momenta_of
 from stoker._algorithms.optimizers import align_state, parameters_of
 from stoker._algorithms.tuning.benchmark import agree, timed
+from stoker._compat.optim import has_faulty_fused_kernel
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)  # A subclass may step otherwise.
 _SAMPLE_ELEMENTS = 2**22
@@ -40,7 +41,9 @@ class _FusedKernel:
 
     def applies(self) -> bool:
         """Whether the optimizer has such a kernel, and its user has left the choice open."""
-        return type(self._optimizer) in _FUSABLE and all(
+        if type(self._optimizer) not in _FUSABLE or has_faulty_fused_kernel(self._optimizer):
+            return False
+        return all(
             group.get("fused", False) is None
             and group.get("foreach") is None
             and not group.get("differentiable")

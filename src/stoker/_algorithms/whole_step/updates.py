@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from stoker._algorithms.optimizers import align_state
 from stoker._algorithms.whole_step.errors import UncapturableError
 from stoker._compat.compiler import optimizer_hooks
-from stoker._compat.optim import fused_adam, fused_sgd, has_replaced_step
+from stoker._compat.optim import fused_adam, fused_sgd, has_faulty_fused_kernel, has_replaced_step
 from stoker._compat.tensors import each_in_place
 
 
@@ -26,6 +26,8 @@ def require_supported(optimizer: Any) -> None:
         raise UncapturableError(f"{name}.step has a hook or has been replaced")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise UncapturableError(f"{name} is differentiable")
+    if has_faulty_fused_kernel(optimizer):
+        raise UncapturableError(f"torch's fused {name} is wrong for 16-bit weights on a CPU")
 
 
 def tables_of(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,54 @@
+"""`compile="step"` on models and batches as users write them."""
+
+import dataclasses
+
+import pytest
+import torch
+from speed.small_runs import assert_same, batches, descent, mlp, state_of
+from torch import nn, optim
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from stoker import StokerWarning, fit
+
+pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
+DATA = batches(*[8] * 6)
+
+
+class Calling(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, inputs):
+        return self.function(inputs, *self.layers)
+
+
+def around(function, *builders):
+    """What builds an MLP with `function(hidden, *layers)` in its middle."""
+    return lambda: mlp(Calling(function, *(build() for build in builders)))
+
+
+def train(build, mode, data=DATA, **options):
+    torch.manual_seed(0)
+    model = build()
+    algorithm = descent(model, optim.SGD(model.parameters(), 0.1), compile=mode, **options)
+    fit(algorithm, data, epochs=1, progress=False, doctor=False)
+    return state_of(algorithm)
+
+
+def assert_captured(programs, build, **options):
+    torch.testing.assert_close(train(build, "step", **options), train(build, False, **options))
+    assert len(programs) == 1
+
+
+def assert_falls_back(reason, build, **options):
+    with pytest.warns(StokerWarning, match=f"fell back .*{reason}"):
+        found = train(build, "step", **options)
+    assert_same(found, train(build, False, **options))
+
+
+def test_sgd_on_16_bit_weights_never_gets_the_fused_kernel(programs, speed_up):
+    build, data = lambda: mlp().bfloat16(), [(x.bfloat16(), y) for x, y in DATA]
+    assert_falls_back("16-bit", build, data=data)
+    assert_same(train(build, False, data, tune=True), train(build, False, data))
