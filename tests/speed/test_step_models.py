@@ -52,3 +52,33 @@ def test_sgd_on_16_bit_weights_never_gets_the_fused_kernel(programs, speed_up):
     build, data = lambda: mlp().bfloat16(), [(x.bfloat16(), y) for x, y in DATA]
     assert_falls_back("16-bit", build, data=data)
     assert_same(train(build, False, data, tune=True), train(build, False, data))
+
+
+def recomputed(hidden, layer):
+    return hidden + 0.01 * checkpoint(layer, hidden, use_reentrant=False)
+
+
+def with_fixed_noise(hidden):
+    with torch.random.fork_rng():
+        torch.manual_seed(3)
+        return hidden + 1e-5 * torch.randn(8)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        around(recomputed, lambda: nn.Sequential(nn.Dropout(0.1), nn.Linear(8, 8))),
+        around(with_fixed_noise),
+    ],
+)
+def test_random_numbers_that_are_drawn_twice_fall_back(build, programs):
+    assert_falls_back("rewinds", build)
+
+
+def test_checkpointed_attention_without_dropout_is_captured(programs):
+    def forward(hidden):
+        attend = lambda x: functional.scaled_dot_product_attention(x, x, x)  # noqa: E731
+        heads = functional.dropout(hidden, 0.1).view(8, 1, 2, 4)
+        return functional.dropout(recomputed(heads, attend).flatten(1), 0.1)
+
+    assert_captured(programs, around(forward))

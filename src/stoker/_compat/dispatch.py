@@ -101,6 +101,14 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
     ]
 
 
+def argument_named(name: str, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Its value in this call, or its default. `None` if the operator has no such argument."""
+    for index, argument in enumerate(operator._schema.arguments):
+        if argument.name == name:
+            return args[index] if index < len(args) else kwargs.get(name, argument.default_value)
+    return None
+
+
 @functools.cache
 def allocates_results(operator: Any) -> bool:
     return not any(result.alias_info for result in operator._schema.returns)

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from stoker._algorithms.forward import ForwardPass
+from stoker._algorithms.whole_step.draws import DrawWatch
 from stoker._algorithms.whole_step.errors import UncapturableError, in_one_line
 from stoker._algorithms.whole_step.guards import Guard
 from stoker._compat import compiler
@@ -19,6 +20,7 @@ from stoker._compat.dispatch import (
     allocates_results,
     dropped_arguments,
     forcing_eager,
+    intercepting_operators,
     written_arguments,
 )
 from stoker._diagnostics.diagnostic import Mean, checked_weight, leaves_of, mean_of, weight_of
@@ -75,7 +77,7 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
 
     def run(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
-        with _RefusingReads():
+        with _RefusingReads(), intercepting_operators(draws.run):
             own = trees.map_tensors(lambda _: next(remaining), batch)
             return _run_pass(forward, own, trainable, trace, keeps_output)
 
@@ -83,7 +85,9 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
         with sandbox.run(timed=True), forcing_eager(), redirect_stdout(printed):
             survey = Survey(forward.pipeline)
             guard, random_state = Guard(survey), _random_state(survey)
+            draws = DrawWatch()
             trace.graph = compiler.trace(run, inputs)
+            rewinds = draws.was_set()
             changed, drew = guard.what_changed(), _random_state(survey) != random_state
     except UncheckableError as error:
         raise UncapturableError(str(error).removeprefix(f"{NOT_SAFE}: ").rstrip(".")) from error
@@ -97,6 +101,11 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
         raise SideEffectError(f"each step changes {changed}, which a graph would not do")
     if drew:
         raise UncapturableError("it draws random numbers from Python or NumPy; torch's would do")
+    if rewinds:
+        raise UncapturableError(
+            "it seeds or rewinds torch's random numbers, as activation checkpointing does for "
+            "dropout, and a graph would draw new ones"
+        )
     if used := sandbox.guard.used:
         raise UncapturableError(f"it uses `{min(used)}`, whose changes cannot be seen")
     if printed.getvalue():
