@@ -82,3 +82,21 @@ def test_checkpointed_attention_without_dropout_is_captured(programs):
         return functional.dropout(recomputed(heads, attend).flatten(1), 0.1)
 
     assert_captured(programs, around(forward))
+
+
+CHECKED_LOSSES = {
+    "num_classes": lambda x, y: functional.mse_loss(x, functional.one_hot(y, 3).float()),
+    "between 0 and 1": lambda x, y: functional.binary_cross_entropy(x[:, 0].sigmoid(), y / 2),
+    "support": lambda x, y: -torch.distributions.Bernoulli(logits=x[:, 0]).log_prob(y // 2.0).sum(),
+}
+
+
+@pytest.mark.parametrize("error", CHECKED_LOSSES)
+def test_torchs_checks_of_values_are_captured_and_still_raise(error, programs):
+    def evaluator(model, batch):
+        return CHECKED_LOSSES[error](model(batch[0]), batch[1]), {}, None
+
+    assert_captured(programs, mlp, evaluator=evaluator)
+    bad = (DATA[0][0], torch.full((8,), 5))
+    with pytest.raises((RuntimeError, ValueError), match=error):
+        train(mlp, "step", [*DATA, bad], evaluator=evaluator)

@@ -32,6 +32,10 @@ def _as_compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
+def assert_in_graph(condition: Tensor) -> None:
+    require("torch:_assert_async")(condition)
+
+
 def reads_values(error: BaseException) -> bool:
     """Whether tracing failed because Python code needed a tensor's values."""
     names = {kind.__name__ for kind in type(error).__mro__}

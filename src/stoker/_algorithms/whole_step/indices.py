@@ -12,10 +12,10 @@ _ALONG_DIM = frozenset(
 
 
 class CheckedIndices(fx.Interpreter):
-    """Runs a graph with 0 in place of each bad index.
+    """Runs a graph with 0 in place of each bad index, and without its assertions.
 
     Attributes:
-        checks: for each tensor of indices, whether all were good.
+        checks: for each tensor of indices and each assertion, whether all was good.
     """
 
     def __init__(self, graph: fx.GraphModule) -> None:
@@ -24,7 +24,11 @@ class CheckedIndices(fx.Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         name, args = getattr(target, "__name__", "").partition(".")[0].rstrip("_"), list(args)
-        if name in _ALONG_DIM and args[0].ndim:
+        if name == "_assert_async":
+            return self.checks.append(args[0].bool().reshape(()))
+        if name == "binary_cross_entropy":  # Inductor would leave out this check.
+            self.checks += [((x >= 0) & (x <= 1)).all() for x in args[:2]]
+        elif name in _ALONG_DIM and args[0].ndim:
             args[2] = self._checked(args[2], 0, args[0].shape[args[1]])
         elif name == "embedding":
             args[1] = self._checked(args[1], 0, len(args[0]))

@@ -37,7 +37,7 @@ class _Rewriting(GreyscaleLast, CheckedIndices):
 class Program:
     """Unless a step is sound, it changes no tensor.
 
-    A sound step is finite, has some weight, and uses no index that is out of range.
+    A sound step is finite, has some weight, fails no assertion, and has its indices in range.
 
     Attributes:
         written: the tensors that the forward pass changes in place, such as BatchNorm's.

@@ -77,7 +77,7 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
 
     def run(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
-        with _RefusingReads(), intercepting_operators(draws.run):
+        with _Intercepting(), intercepting_operators(draws.run):
             own = trees.map_tensors(lambda _: next(remaining), batch)
             return _run_pass(forward, own, trainable, trace, keeps_output)
 
@@ -151,11 +151,20 @@ def _as_double(number: Any, device: torch.device) -> Tensor:
     return torch.full((), number, dtype=torch.float64, device=device)
 
 
-class _RefusingReads(TorchFunctionMode):
+class _Intercepting(TorchFunctionMode):
+    """Refuses reads of a tensor's values, and puts torch's own checks of them into the graph."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in _READS:
             call = name.strip("_")
             raise UncapturableError(f"it reads a tensor's values with {call}(){_where(None)}")
+        if name == "_is_all_true":  # Distributions validate their arguments with it.
+            compiler.assert_in_graph(args[0].all())
+            return True
+        if name == "one_hot":  # Traced, it is a comparison, and a bad label gives a row of zeros.
+            result = func(*args, **(kwargs or {}))
+            compiler.assert_in_graph(result.any(-1).all())
+            return result
         return func(*args, **(kwargs or {}) | dropped_arguments(func))
 
 
