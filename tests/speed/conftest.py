@@ -32,7 +32,7 @@ def programs(monkeypatch):
 
     def interpret(graph, inputs, options):
         made.append(graph)
-        return torch.no_grad()(lambda tensors: graph(*tensors))
+        return lambda tensors: graph(*tensors)
 
     monkeypatch.setattr(compiler, "compile_graph", interpret)
     return made

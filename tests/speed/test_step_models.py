@@ -100,3 +100,17 @@ def test_torchs_checks_of_values_are_captured_and_still_raise(error, programs):
     bad = (DATA[0][0], torch.full((8,), 5))
     with pytest.raises((RuntimeError, ValueError), match=error):
         train(mlp, "step", [*DATA, bad], evaluator=evaluator)
+
+
+def test_an_lstm_on_the_batch_itself_is_captured(programs):
+    last = lambda inputs, lstm: lstm(inputs.view(8, 2, 3))[0][:, -1]  # noqa: E731
+    assert_captured(programs, lambda: Calling(last, nn.LSTM(3, 3, batch_first=True)))
+
+
+def test_a_transformer_with_a_causal_mask_and_no_hint_is_captured(programs):
+    def forward(hidden, encoder):
+        mask = nn.Transformer.generate_square_subsequent_mask(2)
+        return encoder(hidden.view(8, 2, 4), mask).flatten(1)
+
+    layer = lambda: nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True)  # noqa: E731
+    assert_captured(programs, around(forward, lambda: nn.TransformerEncoder(layer(), 1)))

@@ -18,7 +18,7 @@ hook_tables_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_h
 def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
     """The operators that a call runs, on tensors without values. Others become its attributes."""
     make_fx = require("torch.fx.experimental.proxy_tensor:make_fx")
-    with _as_compiling(), torch.autograd.set_multithreading_enabled(False):
+    with _as_compiling(), _trusting_masks(), torch.autograd.set_multithreading_enabled(False):
         return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
@@ -30,6 +30,18 @@ def _as_compiling() -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
+
+
+@contextmanager
+def _trusting_masks() -> Iterator[None]:
+    """torch's transformers read a mask to see if it is causal. Applying it gives the same."""
+    module: Any = torch.nn.modules.transformer
+    before = module._detect_is_causal_mask
+    module._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
+    try:
+        yield
+    finally:
+        module._detect_is_causal_mask = before
 
 
 def assert_in_graph(condition: Tensor) -> None:
