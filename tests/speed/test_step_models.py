@@ -114,3 +114,27 @@ def test_a_transformer_with_a_causal_mask_and_no_hint_is_captured(programs):
 
     layer = lambda: nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True)  # noqa: E731
     assert_captured(programs, around(forward, lambda: nn.TransformerEncoder(layer(), 1)))
+
+
+@dataclasses.dataclass(repr=False)
+class Weighted:
+    inputs: torch.Tensor
+    targets: torch.Tensor
+    weight: float
+
+    def __repr__(self):
+        return "a batch"
+
+
+def test_a_batchs_form_does_not_depend_on_its_repr(programs):
+    def evaluator(model, batch):
+        return functional.cross_entropy(model(batch.inputs), batch.targets) * batch.weight, {}, None
+
+    data = [Weighted(*batch, 1.0) for batch in DATA] + [Weighted(*DATA[0], 2.0)]
+    assert_captured(programs, mlp, data=data, evaluator=evaluator)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_batch_without_strides_falls_back(programs):
+    data = [(inputs.to_sparse_csr(), targets) for inputs, targets in DATA]
+    assert_falls_back("no plain tensor", mlp, data=data)

@@ -18,7 +18,7 @@ from stoker._utils.devices import dtype_on
 _PLAIN = (str, bytes, int, float, type(None))
 
 
-def _children(node: Any) -> list[Any] | None:
+def children_of(node: Any) -> list[Any] | None:
     """What a container holds; `None` for a leaf."""
     if isinstance(node, tuple | list):
         return None if isinstance(node, PackedSequence | torch.Size) else list(node)
@@ -47,7 +47,7 @@ def _rebuild(node: Any, children: list[Any]) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    children = None if isinstance(tree, Tensor) else _children(tree)
+    children = None if isinstance(tree, Tensor) else children_of(tree)
     if children is None:
         yield tree
     else:
@@ -58,7 +58,7 @@ def leaves(tree: Any) -> Iterator[Any]:
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
-    children = _children(tree)
+    children = children_of(tree)
     if children is None:
         return tree
     return _rebuild(tree, [map_tensors(function, child) for child in children])
@@ -81,7 +81,7 @@ def move(tree: Any, device: torch.device) -> Any:
         copied = copy.copy(tree)  # Some types move in place.
         moved = copied.to(device)
         return copied if moved is None else moved
-    children = _children(tree)
+    children = children_of(tree)
     return tree if children is None else _rebuild(tree, [move(child, device) for child in children])
 
 
@@ -137,7 +137,7 @@ def split(batch: Any, parts: int) -> list[Any]:
     def take(node: Any, part: slice) -> Any:
         if isinstance(node, _PLAIN) or getattr(node, "ndim", None) == 0:
             return node
-        children = _children(node)
+        children = children_of(node)
         if isinstance(node, Tensor | np.ndarray):
             if len(node) == length:
                 return node[part]
@@ -169,7 +169,7 @@ def concatenate(parts: Sequence[Any], counts: Sequence[int] = ()) -> Any:
         return _join_tensors(parts, counts)
     if all(part is None for part in parts):
         return None
-    families = [_children(part) for part in parts]
+    families = [children_of(part) for part in parts]
     if any(children is None for children in families):
         return list(parts)
     if all(type(part) is list for part in parts) and _lists_examples(parts, counts):

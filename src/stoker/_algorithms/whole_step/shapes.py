@@ -19,22 +19,27 @@ def flatten(batch: Any) -> tuple[Any, list[Tensor]]:
     kind = type(batch)
     if kind is tuple or kind is list or kind is dict:
         items = list(batch.values() if kind is dict else batch)
-        sizes = [(x.shape, x.dtype, x.stride()) for x in items if type(x) is Tensor]
+        try:
+            sizes = [(x.shape, x.dtype, x.stride()) for x in items if type(x) is Tensor]
+        except RuntimeError:  # Some sparse and nested tensors have no strides, or no shape.
+            sizes = []
         if len(sizes) == len(items):
             return (tuple(batch) if kind is dict else kind, *sizes), items
     tensors: list[Tensor] = []
+    return _form_of(batch, tensors), tensors
 
-    def described(tensor: Tensor) -> str:
-        tensors.append(tensor)
-        return repr((tensor.shape, tensor.dtype, tensor.stride() if is_dense(tensor) else None))
 
-    outline = trees.map_tensors(described, batch)
-    for leaf in trees.leaves(batch):
-        if type(leaf) not in ATOMS and not is_dense(leaf):
-            raise UncapturableError(
-                f"its batch holds a {type(leaf).__name__} that is no plain tensor"
-            )
-    return repr(outline), tensors
+def _form_of(node: Any, tensors: list[Tensor]) -> Any:
+    """A container's own `repr` may leave out any of this."""
+    if is_dense(node):
+        tensors.append(node)
+        return node.shape, node.dtype, node.stride()
+    if type(node) in ATOMS:
+        return repr(node)
+    if (children := trees.children_of(node)) is None:
+        raise UncapturableError(f"its batch holds a {type(node).__name__} that is no plain tensor")
+    keys = tuple(node) if isinstance(node, Mapping) else ()
+    return type(node).__name__, keys, *[_form_of(child, tensors) for child in children]
 
 
 class BatchForms:
