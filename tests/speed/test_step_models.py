@@ -138,3 +138,31 @@ def test_a_batchs_form_does_not_depend_on_its_repr(programs):
 def test_a_batch_without_strides_falls_back(programs):
     data = [(inputs.to_sparse_csr(), targets) for inputs, targets in DATA]
     assert_falls_back("no plain tensor", mlp, data=data)
+
+
+NAMED = [{"x": x, "y": y, "names": [f"{n}.png"] * 8} for n, (x, y) in enumerate(DATA * 2)]
+
+
+def by_names(scale):
+    def evaluator(model, batch):
+        loss = functional.cross_entropy(model(batch["x"]), batch["y"])
+        return loss * scale(batch["names"]), {}, None
+
+    return {"data": NAMED, "evaluator": evaluator}
+
+
+def test_texts_that_nothing_reads_share_one_graph(programs):
+    assert_captured(programs, mlp, **by_names(len))
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda names: 1 + ("7.png" in names),
+        lambda names: 1 + names[0].startswith("7"),
+        lambda names: 1 + ("7" in "".join(names)),
+        lambda names: {"7.png": 2}.get(names[0], 1),
+    ],
+)
+def test_texts_that_are_read_fall_back(scale, programs):
+    assert_falls_back("(texts|HiddenText)", mlp, **by_names(scale))

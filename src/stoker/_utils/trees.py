@@ -29,7 +29,7 @@ def children_of(node: Any) -> list[Any] | None:
     return None
 
 
-def _rebuild(node: Any, children: list[Any]) -> Any:
+def rebuild(node: Any, children: list[Any]) -> Any:
     """A container like `node` that holds `children`."""
     if isinstance(node, tuple | list):
         return type(node)(*children) if hasattr(node, "_fields") else type(node)(children)
@@ -61,7 +61,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     children = children_of(tree)
     if children is None:
         return tree
-    return _rebuild(tree, [map_tensors(function, child) for child in children])
+    return rebuild(tree, [map_tensors(function, child) for child in children])
 
 
 def detach(tree: Any) -> Any:
@@ -82,7 +82,7 @@ def move(tree: Any, device: torch.device) -> Any:
         moved = copied.to(device)
         return copied if moved is None else moved
     children = children_of(tree)
-    return tree if children is None else _rebuild(tree, [move(child, device) for child in children])
+    return tree if children is None else rebuild(tree, [move(child, device) for child in children])
 
 
 def _is_plain_mapping(tree: Any, to: Any) -> bool:
@@ -151,7 +151,7 @@ def split(batch: Any, parts: int) -> list[Any]:
         ):
             return node[part]  # It holds a name or an id for each example.
         else:
-            return _rebuild(node, [take(child, part) for child in children])
+            return rebuild(node, [take(child, part) for child in children])
         raise InvalidValueError(
             f"This batch cannot be cut along dimension 0: {problem}. "
             "Subclass Evaluator and override split(batch, parts)."
@@ -177,7 +177,7 @@ def concatenate(parts: Sequence[Any], counts: Sequence[int] = ()) -> Any:
     if len({len(children or ()) for children in families}) > 1:
         return list(parts)
     columns = zip(*families, strict=True)
-    return _rebuild(parts[0], [concatenate(column, counts) for column in columns])
+    return rebuild(parts[0], [concatenate(column, counts) for column in columns])
 
 
 def _join_tensors(parts: Sequence[Tensor], counts: Sequence[int]) -> Any:

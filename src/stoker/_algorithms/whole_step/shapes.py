@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from stoker._algorithms.whole_step.errors import UncapturableError
+from stoker._algorithms.whole_step.texts import is_texts
 from stoker._reachable.kinds import ATOMS
 from stoker._utils import trees
 from stoker._utils.devices import is_dense
@@ -36,6 +37,8 @@ def _form_of(node: Any, tensors: list[Tensor]) -> Any:
         return node.shape, node.dtype, node.stride()
     if type(node) in ATOMS:
         return repr(node)
+    if is_texts(node):
+        return type(node).__name__, len(node)
     if (children := trees.children_of(node)) is None:
         raise UncapturableError(f"its batch holds a {type(node).__name__} that is no plain tensor")
     keys = tuple(node) if isinstance(node, Mapping) else ()
@@ -61,7 +64,7 @@ class BatchForms:
             if len(self._counts) > _MOST_FORMS:
                 raise UncapturableError(
                     f"the batches differ in more than {_MOST_FORMS} ways, in their shapes or in "
-                    "values that are no tensors. Pad them to one shape, and leave out texts"
+                    "values that are no tensors. Pad them to one shape, and make the values tensors"
                 )
             if not self._common or count >= max(_LEAST_BATCHES, _LEAST_SHARE * steps):
                 self._common.append(key)

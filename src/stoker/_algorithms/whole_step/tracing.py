@@ -15,6 +15,7 @@ from stoker._algorithms.forward import ForwardPass
 from stoker._algorithms.whole_step.draws import DrawWatch
 from stoker._algorithms.whole_step.errors import UncapturableError, in_one_line
 from stoker._algorithms.whole_step.guards import Guard
+from stoker._algorithms.whole_step.texts import HiddenText, with_texts_hidden
 from stoker._compat import compiler
 from stoker._compat.dispatch import (
     allocates_results,
@@ -78,7 +79,7 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
     def run(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
         with _Intercepting(), intercepting_operators(draws.run):
-            own = trees.map_tensors(lambda _: next(remaining), batch)
+            own = trees.map_tensors(lambda _: next(remaining), with_texts_hidden(batch))
             return _run_pass(forward, own, trainable, trace, keeps_output)
 
     try:
@@ -138,10 +139,11 @@ def _run_pass(
         values = {(g, n): (x.value, x.weight) if isinstance(x, Mean) else x for g, n, x in leaves}
         trace.kept = trees.detach((values, output))
         kept = [leaf for leaf in trees.leaves(trace.kept) if isinstance(leaf, Tensor)]
-        if others := [
-            x for x in trees.leaves(output) if hasattr(x, "__dict__") and not torch.is_tensor(x)
-        ]:
-            raise UncapturableError(f"its output holds a {type(others[0]).__name__}")
+        for leaf in trees.leaves(output):
+            if type(leaf) is HiddenText:
+                leaf.refuse()
+            if hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor):
+                raise UncapturableError(f"its output holds a {type(leaf).__name__}")
     return [loss, *numbers, *reached.values(), *kept]
 
 
