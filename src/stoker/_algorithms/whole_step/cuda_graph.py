@@ -16,7 +16,7 @@ class CudaGraph:
     """
 
     def __init__(self, call: Compiled, state: list[Tensor], batch: list[Tensor]) -> None:
-        self._call, self._count = call, len(state)
+        self._call, self._count, self._device = call, len(state), state[0].device
         self._batch = [_copy_of(tensor) for tensor in batch]
         self._record(state)
 
@@ -31,9 +31,10 @@ class CudaGraph:
         return self._outputs
 
     def _record(self, state: list[Tensor], *, warms_up: bool = True) -> None:
-        current, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        device = self._device
+        current, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
         self._graph = torch.cuda.CUDAGraph()
-        with rng.preserved():
+        with rng.preserved(), torch.cuda.device(device):  # It need not be the current one.
             if warms_up:
                 side.wait_stream(current)
                 with torch.cuda.stream(side):
