@@ -48,8 +48,8 @@ class Changes:
         self._streak, self._has_stepped = self._streak + 1 if changed else 0, True
         if self._streak > _LONGEST_STREAK:
             raise UncapturableError(
-                f"{changed} changes at every step, and a graph would freeze it. Make it a tensor, "
-                "and change that in place"
+                f"{changed} changes at every step, and a graph would freeze it. Keep it in one "
+                "tensor, and change that in place"
             )
         if changed and self._streak == 1:
             self.count(changed)

@@ -217,7 +217,7 @@ class WholeStep:
             # Convolutions on a GPU round to TF32.
             tolerance = 0.05 if is_narrow else 1e-4 if forward.device.type == "cpu" else 5e-3
             if difference := checks.difference(eager, compiled, tolerance):
-                raise UncapturableError(f"{difference}. Does it use a value from outside Python?")
+                raise UncapturableError(f"{difference}. It may use a value from outside Python")
             self._checks_left = max(0, self._checks_left - 1)
 
     def _say(self, line: str) -> None:
