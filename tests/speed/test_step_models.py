@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from stoker import StokerWarning, fit
+from stoker._algorithms.whole_step import program
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 DATA = batches(*[8] * 6)
@@ -102,9 +103,11 @@ def test_torchs_checks_of_values_are_captured_and_still_raise(error, programs):
         train(mlp, "step", [*DATA, bad], evaluator=evaluator)
 
 
-def test_an_lstm_on_the_batch_itself_is_captured(programs):
+def test_an_lstm_is_captured_and_its_biases_are_clipped_once(programs, monkeypatch):
+    monkeypatch.setattr(program, "laid_out_like", lambda _, x: x)  # Inductor drops these copies.
     last = lambda inputs, lstm: lstm(inputs.view(8, 2, 3))[0][:, -1]  # noqa: E731
-    assert_captured(programs, lambda: Calling(last, nn.LSTM(3, 3, batch_first=True)))
+    build = lambda: Calling(last, nn.LSTM(3, 3, batch_first=True))  # noqa: E731
+    assert_captured(programs, build, clip_norm=0.01)
 
 
 def test_a_transformer_with_a_causal_mask_and_no_hint_is_captured(programs):

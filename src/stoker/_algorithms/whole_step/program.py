@@ -64,8 +64,9 @@ class Program:
         with torch.no_grad():
             graph = compiler.trace(self._checked_pass, examples)
         self._call = compiler.compile_graph(graph, examples, _INDUCTOR_OPTIONS)
-        if all(tensor.is_cuda for tensor in examples):
-            with self.taking_back(), compiler.raw_operators():
+        with self.taking_back(), compiler.raw_operators():
+            self._call = _with_own_gradients(self._call, self._outputs(batch), len(trace.leaves))
+            if all(tensor.is_cuda for tensor in examples):
                 self._call = CudaGraph(self._call, self._inputs, batch)
 
     def is_current(self) -> bool:
@@ -166,6 +167,18 @@ class Program:
             *gradients,
             *kept,
         ]
+
+
+def _with_own_gradients(
+    call: compiler.Compiled, outputs: Sequence[Tensor], count: int
+) -> compiler.Compiled:
+    """Clipping divides each gradient in place, but an LSTM's kernel gives one for two biases."""
+    addresses = [tensor.data_ptr() for tensor in outputs[: _GRADIENTS + count]]
+    firsts = {address: place for place, address in reversed(list(enumerate(addresses)))}
+    shared = {place for place, address in enumerate(addresses) if firsts[address] != place}
+    if not shared:
+        return call
+    return lambda inputs: [x.clone() if n in shared else x for n, x in enumerate(call(inputs))]
 
 
 def _sum_of_squares(tensors: list[Tensor], loss: Tensor) -> Tensor:
