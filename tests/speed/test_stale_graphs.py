@@ -1,5 +1,6 @@
 """A compiled step notices what its graph has frozen, and traces again or says why it cannot."""
 
+import collections
 import functools
 import itertools
 import os
@@ -56,6 +57,10 @@ def assert_close(first, second):
     torch.testing.assert_close(state_of(first), state_of(second), rtol=2e-5, atol=2e-5)
 
 
+def reset(optimizer):
+    return optimizer.state_dict() | {"state": {}}
+
+
 CHANGES = {
     "an attribute": (2, lambda a: setattr(a.pipeline.evaluator, "beta", 3.0)),
     "an equal number": (1, lambda a: setattr(a.pipeline.evaluator, "beta", float("1"))),
@@ -76,6 +81,9 @@ CHANGES = {
     "an option": (1, lambda a: a.optimizer.param_groups[0].update(nesterov=True)),
     "no momentum": (2, lambda a: a.optimizer.param_groups[0].update(momentum=0)),
     "the optimizer's state": (2, lambda a: a.optimizer.state.clear()),
+    "a new state": (2, lambda a: setattr(a.optimizer, "state", collections.defaultdict(dict))),
+    "a loaded state": (2, lambda a: a.optimizer.load_state_dict(reset(a.optimizer))),
+    "a group": (2, lambda a: a.optimizer.param_groups[0].update(params=[a.model[0].weight])),
     "the optimizer": (2, lambda a: setattr(a, "optimizer", optim.Adam(a.model.parameters()))),
     "clipping": (1, lambda a: setattr(a, "clip_norm", 0.01)),
 }
@@ -155,6 +163,14 @@ def test_a_value_outside_python_is_caught_by_the_comparison(programs, monkeypatc
     change = at_step(6, lambda _: monkeypatch.setattr(time, "tzname", ("XYZ", "XYZ")))
     with pytest.warns(StokerWarning, match="its loss was .*, and an eager pass's"):
         quietly(build("step", evaluator), DATA, epochs=1, extensions=[change])
+
+
+def test_a_step_method_that_is_replaced_later_falls_back(programs):
+    change = at_step(6, lambda a: setattr(a.optimizer, "step", lambda: None))
+    with pytest.warns(StokerWarning, match="has been replaced"):
+        quietly(algorithm := build("step"), DATA, epochs=1, extensions=[change])
+    quietly(shorter := build(False), DATA, steps=6)
+    assert_close(algorithm, shorter)
 
 
 def test_a_gradient_hook_gets_eager_steps(programs):

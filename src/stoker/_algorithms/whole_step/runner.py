@@ -141,7 +141,8 @@ class WholeStep:
         if program and program.is_current():
             return program, tensors
         if program:
-            self._changes.count("an optimizer's options")
+            self._programs = {}
+            self._changes.count("an optimizer")
         if program := self._compile(batch, tensors):
             self._programs[key], self._checks_left = program, _FIRST_CHECKS
         return program, tensors

@@ -58,10 +58,22 @@ class GroupUpdate:
     def __init__(self, optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> None:
         self._group, self.weights, self._names = group, weights, _state_names(group)
         self.state = {name: [optimizer.state[w][name] for w in weights] for name in self._names}
+        self._attributes = own = vars(optimizer)
+        self._tables = own["state"], own["param_groups"], group["params"], own.get("step")
 
     def is_current(self) -> bool:
-        """Whether the group's options still ask for the same state."""
-        return _state_names(self._group) == self._names
+        """Whether the options ask for the same state, and no table that is watched was replaced.
+
+        `load_state_dict` replaces them.
+        """
+        own, (state, groups, weights, step) = self._attributes, self._tables
+        return (
+            own["state"] is state
+            and own["param_groups"] is groups
+            and self._group["params"] is weights
+            and own.get("step") is step
+            and _state_names(self._group) == self._names
+        )
 
     def apply(self, gradients: list[Tensor], scale: Tensor | None, flags: Sequence[Tensor]) -> None:
         """It divides the gradients by `scale`. The flags are 1 and 0, or 0 and 1 to do nothing."""
