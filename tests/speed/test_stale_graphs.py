@@ -173,6 +173,18 @@ def test_a_step_method_that_is_replaced_later_falls_back(programs):
     assert_close(algorithm, shorter)
 
 
+@pytest.mark.parametrize("read", [lambda x: x.progress.step, lambda x: x.status["iterations_done"]])
+def test_an_evaluator_that_reads_the_runs_step_falls_back(read, programs):
+    def train(mode):
+        evaluator = Scaled(lambda self, _: 2.0 if read(self.loop) > 6 else 1.0)
+        tell = on(before_batch=lambda loop, _: setattr(evaluator, "loop", loop))
+        quietly(algorithm := build(mode, evaluator), DATA, epochs=1, extensions=[tell])
+        return state_of(algorithm)
+
+    with pytest.warns(StokerWarning, match="reads the run's progress .*test_stale_graphs.py"):
+        assert_same(train("step"), train(False))
+
+
 def test_a_gradient_hook_gets_eager_steps(programs):
     def train(mode):
         algorithm = build(mode)

@@ -3,7 +3,8 @@
 import io
 import operator
 import traceback
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,11 +26,14 @@ from stoker._compat.dispatch import (
     written_arguments,
 )
 from stoker._diagnostics.diagnostic import Mean, checked_weight, leaves_of, mean_of, weight_of
-from stoker._probing.refusals import NOT_SAFE, UncheckableError
+from stoker._log.log import Log
+from stoker._probing.refusals import NOT_SAFE, ProbeThread, UncheckableError
 from stoker._probing.sandbox import Sandbox
+from stoker._probing.side_effects import replaced
 from stoker._probing.survey import Survey
 from stoker._reachable.generators import adapted
 from stoker._reachable.kinds import is_foundation
+from stoker._run.progress import Progress
 from stoker._utils import rng, trees
 from stoker._utils.devices import is_dense, storage_address, view_identity
 
@@ -78,7 +82,7 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
 
     def run(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
-        with _Intercepting(), intercepting_operators(draws.run):
+        with _Intercepting(), intercepting_operators(draws.run), _refusing_the_run():
             own = trees.map_tensors(lambda _: next(remaining), with_texts_hidden(batch))
             return _run_pass(forward, own, trainable, trace, keeps_output)
 
@@ -168,6 +172,20 @@ class _Intercepting(TorchFunctionMode):
             compiler.assert_in_graph(result.any(-1).all())
             return result
         return func(*args, **(kwargs or {}) | dropped_arguments(func))
+
+
+@contextmanager
+def _refusing_the_run() -> Iterator[None]:
+    """No guard looks into Stoker's own objects, and these two change at every step."""
+
+    def refuse(*_: Any) -> None:
+        raise UncapturableError(f"it reads the run's progress or its log{_where(None)}")
+
+    with (
+        replaced(Progress, "__getattribute__", thread := ProbeThread(), refuse),
+        replaced(Log, "__getattribute__", thread, refuse),
+    ):
+        yield
 
 
 def _where(trail: Any) -> str:
