@@ -2,46 +2,33 @@
 
 import io
 import operator
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
 
 from stoker._algorithms.forward import ForwardPass
 from stoker._algorithms.whole_step.draws import DrawWatch
 from stoker._algorithms.whole_step.errors import UncapturableError, in_one_line
 from stoker._algorithms.whole_step.guards import Guard
+from stoker._algorithms.whole_step.reads import CheckingReads, refusing_the_run, where
 from stoker._algorithms.whole_step.texts import HiddenText, with_texts_hidden
 from stoker._compat import compiler
 from stoker._compat.dispatch import (
     allocates_results,
-    dropped_arguments,
     forcing_eager,
     intercepting_operators,
     written_arguments,
 )
 from stoker._diagnostics.diagnostic import Mean, checked_weight, leaves_of, mean_of, weight_of
-from stoker._log.log import Log
-from stoker._probing.refusals import NOT_SAFE, ProbeThread, UncheckableError
+from stoker._probing.refusals import NOT_SAFE, UncheckableError
 from stoker._probing.sandbox import Sandbox
-from stoker._probing.side_effects import replaced
 from stoker._probing.survey import Survey
 from stoker._reachable.generators import adapted
-from stoker._reachable.kinds import is_foundation
-from stoker._run.progress import Progress
 from stoker._utils import rng, trees
 from stoker._utils.devices import is_dense, storage_address, view_identity
-
-# These read a tensor's values without an operator, so a graph would keep today's for ever.
-_READS = frozenset(
-    {"tolist", "numpy", "item", "__array__", "__bool__", "__int__", "__float__", "__index__"}
-    | {"__repr__", "__format__", "__contains__", "equal", "allclose", "is_nonzero"}
-)
 
 
 class SideEffectError(UncapturableError):
@@ -82,7 +69,7 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
 
     def run(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
-        with _Intercepting(), intercepting_operators(draws.run), _refusing_the_run():
+        with CheckingReads(), intercepting_operators(draws.run), refusing_the_run():
             own = trees.map_tensors(lambda _: next(remaining), with_texts_hidden(batch))
             return _run_pass(forward, own, trainable, trace, keeps_output)
 
@@ -101,7 +88,7 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
     except Exception as error:
         cause = "it reads a tensor's values" if compiler.reads_values(error) else None
         cause = cause or f"tracing it failed ({in_one_line(error)})"
-        raise UncapturableError(cause + _where(error.__traceback__)) from error
+        raise UncapturableError(cause + where(error.__traceback__)) from error
     if changed:
         raise SideEffectError(f"each step changes {changed}, which a graph would not do")
     if drew:
@@ -155,49 +142,6 @@ def _as_double(number: Any, device: torch.device) -> Tensor:
     if isinstance(number, Tensor):
         return number.to(device, torch.float64)
     return torch.full((), number, dtype=torch.float64, device=device)
-
-
-class _Intercepting(TorchFunctionMode):
-    """Refuses reads of a tensor's values, and puts torch's own checks of them into the graph."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in _READS:
-            call = name.strip("_")
-            raise UncapturableError(f"it reads a tensor's values with {call}(){_where(None)}")
-        if name == "_is_all_true":  # Distributions validate their arguments with it.
-            compiler.assert_in_graph(args[0].all())
-            return True
-        if name == "one_hot":  # Traced, it is a comparison, and a bad label gives a row of zeros.
-            result = func(*args, **(kwargs or {}))
-            compiler.assert_in_graph(result.any(-1).all())
-            return result
-        return func(*args, **(kwargs or {}) | dropped_arguments(func))
-
-
-@contextmanager
-def _refusing_the_run() -> Iterator[None]:
-    """No guard looks into Stoker's own objects, and these two change at every step."""
-
-    def refuse(*_: Any) -> None:
-        raise UncapturableError(f"it reads the run's progress or its log{_where(None)}")
-
-    with (
-        replaced(Progress, "__getattribute__", thread := ProbeThread(), refuse),
-        replaced(Log, "__getattribute__", thread, refuse),
-    ):
-        yield
-
-
-def _where(trail: Any) -> str:
-    """The innermost line, of a traceback or else of the stack, that is not torch's or Stoker's."""
-    frames = list(traceback.walk_tb(trail))[::-1] if trail else traceback.walk_stack(None)
-    for frame, line in frames:
-        if frame.f_code is _run_pass.__code__:
-            break
-        module = frame.f_globals.get("__name__")
-        if module and not is_foundation(module) and not module.startswith("sympy"):
-            return f", at {frame.f_code.co_filename}, line {line}"
-    return ""
 
 
 def _random_state(survey: Survey) -> str:
