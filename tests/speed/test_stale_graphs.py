@@ -83,7 +83,7 @@ CHANGES = {
     "the optimizer's state": (2, lambda a: a.optimizer.state.clear()),
     "a new state": (2, lambda a: setattr(a.optimizer, "state", collections.defaultdict(dict))),
     "a loaded state": (2, lambda a: a.optimizer.load_state_dict(reset(a.optimizer))),
-    "a group": (2, lambda a: a.optimizer.param_groups[0].update(params=[a.model[0].weight])),
+    "a group": (2, lambda a: a.optimizer.param_groups[0].update(params=[*a.model.parameters()])),
     "the optimizer": (2, lambda a: setattr(a, "optimizer", optim.Adam(a.model.parameters()))),
     "clipping": (1, lambda a: setattr(a, "clip_norm", 0.01)),
 }
@@ -238,3 +238,11 @@ def test_tuning_chooses_it_only_for_a_long_run(programs, speed_up, monkeypatch, 
     speed_up(0.5)
     fit(build(False, tune=True), DATA, epochs=1, doctor=False)
     assert "because it was only 0.50 times as fast" in capsys.readouterr().out
+
+
+def test_tuning_gives_up_a_graph_with_too_many_operators(programs, speed_up, monkeypatch, capsys):
+    monkeypatch.setattr(tuner, "_SAVED_SHARE", 1e9)
+    monkeypatch.setattr(tuner, "_LEAST_SECONDS_EACH_OPERATOR", 1e12)
+    fit(build(False, tune=True), DATA, epochs=1, doctor=False)
+    assert "too short to repay compiling" in capsys.readouterr().out
+    assert not programs

@@ -34,6 +34,7 @@ _COMPILES_ON = ("cuda",)
 _SECONDS_THAT_REPAY_COMPILING = 600  # Compiling takes about a minute, and saves a tenth.
 # Compiling a whole step takes so many seconds, and more for each parameter. It saves such a share.
 _COMPILE_SECONDS, _COMPILE_SECONDS_EACH, _SAVED_SHARE = 12.0, 0.7, 0.25
+_LEAST_SECONDS_EACH_OPERATOR = 0.03
 _DENORMAL = 1e-41
 
 
@@ -164,6 +165,8 @@ class Tuner:
             return
         self.verdicts[WHOLE_STEP] = "the run is long enough to repay it"
         self.chosen.append(WHOLE_STEP)
+        # A loop in the model, as a GRU's, gives far more operators than its parameters suggest.
+        self._whole_step.most_operators = seconds * _SAVED_SHARE / _LEAST_SECONDS_EACH_OPERATOR
         self._whole_step.judge = functools.partial(_judge, trial, self._forward.device)
 
     @contextmanager

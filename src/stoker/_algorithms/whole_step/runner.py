@@ -1,5 +1,6 @@
 """Which steps run compiled. That depends on the steps alone, so that a resume is exact."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -41,6 +42,7 @@ class WholeStep:
         is_asked_for: by the user. Otherwise it is off until tuning switches it on.
         reason: why the rest of the run is eager, if it is.
         judge: tuning's. It gets a compiled pass to time, and says why not to keep it.
+        most_operators: tuning's. The run is too short to repay compiling more.
         observers: the monitors' hooks in this step, if there are any.
     """
 
@@ -48,6 +50,7 @@ class WholeStep:
         self._updater, self.is_asked_for = updater, is_asked_for
         self.reason: str | None = None
         self.judge: Callable[[Callable[[], object]], str | None] | None = None
+        self.most_operators = math.inf
         self.observers: Observers | None = None
         self._forms, self._changes = BatchForms(), Changes(updater)
         self._programs: dict[Any, Program] = {}
@@ -91,7 +94,7 @@ class WholeStep:
 
     def fall_back(self, reason: str) -> None:
         if self._updater.is_compiled:
-            self.reason = reason
+            self.reason, self.judge = reason, None
             self.switch(False)
             self.release()
             self._tell(f"fell back to eager steps, because {reason}.")
@@ -161,7 +164,10 @@ class WholeStep:
         trace = self._trace(batch)
         if (updates := updates_for(updater.optimizers, set(trace.leaves))) is None:
             return None
-        self._say(f"Compiling the step: building {len(trace.graph.graph.nodes):,} operators.")
+        most, self.most_operators = self.most_operators, math.inf
+        if (count := len(trace.graph.graph.nodes)) > most:
+            raise UncapturableError(f"the run is too short to repay compiling {count:,} operators")
+        self._say(f"Compiling the step: building {count:,} operators.")
         try:
             with rng.preserved():
                 program = Program(trace, updates, updater, tensors)
