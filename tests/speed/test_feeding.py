@@ -251,6 +251,14 @@ def test_a_change_by_an_extension_ends_the_workers_before_the_next_batch(array, 
     assert "from here on, since `dataset.shift` changes" in capsys.readouterr().out
 
 
+def test_a_dataset_that_reads_the_runs_step_gets_no_workers(capsys):
+    dataset = Examples(lambda dataset, _: dataset.loop.progress.step)
+    dataset.loop = MainLoop(tuned(), shuffled(dataset), extensions=[seen := Seen()])
+    dataset.loop.run(steps=12)
+    assert not seen.with_workers
+    assert "`dataset.loop` is part of the run" in capsys.readouterr().out
+
+
 def test_a_change_by_set_epoch_is_noticed(capsys):
     class Curriculum(Examples):
         def set_epoch(self, epoch):

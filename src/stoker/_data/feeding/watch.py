@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stoker._log.log import Log
 from stoker._probing.opaque import is_code, is_constant, is_lock, is_opaque, is_variable_of_utility
 from stoker._probing.stand_ins import CACHED_FUNCTION
 from stoker._reachable.baseline import Baseline
@@ -12,12 +13,14 @@ from stoker._reachable.kinds import (
     GENERATORS,
     RESOURCES,
     UTILITIES,
+    attributes_of,
     is_a,
     is_users,
     package_of,
 )
 from stoker._reachable.places import Place, Via
 from stoker._reachable.walker import Walker
+from stoker._run.progress import Progress
 
 
 class DatasetWatch:
@@ -66,6 +69,8 @@ class DatasetWatch:
             self._caches.append((place, _misses(place)))
         elif is_a(value, Tensor) and not value.is_cpu:
             self.obstacle = f"`{place.path}` is on {value.device}, which workers cannot use"
+        elif _is_the_run(value):
+            self.obstacle = f"`{place.path}` is part of the run, whose steps a worker cannot see"
         elif not self.obstacle and _is_handle(value):
             kind = type(value).__name__
             self.obstacle = f"`{place.path}` ({kind}) is an open handle, which workers cannot share"
@@ -73,6 +78,12 @@ class DatasetWatch:
 
 def _misses(place: Place) -> int:
     return place.value.cache_info().misses
+
+
+def _is_the_run(value: Any) -> bool:
+    """The walk stays out of Stoker's own objects, such as the loop, which holds these."""
+    is_own = package_of(type(value).__module__) == "stoker"
+    return is_own and any(is_a(x, (Progress, Log)) for x in (value, *attributes_of(value).values()))
 
 
 def _is_utilitys_own(place: Place) -> bool:
