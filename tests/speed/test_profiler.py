@@ -176,6 +176,14 @@ def test_a_compiled_step_is_one_part_and_gets_no_hooks():
     assert found["modules"] == []
 
 
+def test_compiling_is_a_part_of_its_own(programs):
+    algorithm = descent(nn.Linear(6, 3), compile="step")
+    log = fit(algorithm, batches(4), steps=4, extensions=[Profiler(steps=3, after=1)], **QUIET)
+    found = log.status["profiler"]
+    assert {"compiling", "compiled step"} <= seconds(found["parts"]).keys()
+    assert "PythonDispatchMode" not in seconds(found["operators"])
+
+
 def test_a_compiled_model_is_not_compiled_again(graphs):
     found = profiled(descent(nn.Linear(6, 3), compile=True), batches(4))
     assert len(graphs) == 1

@@ -146,7 +146,9 @@ class WholeStep:
         if program:
             self._programs = {}
             self._changes.count("an optimizer")
-        if program := self._compile(batch, tensors):
+        with torch.profiler.record_function("stoker.compiling"):
+            program = self._compile(batch, tensors)
+        if program:
             self._programs[key], self._checks_left = program, _FIRST_CHECKS
         return program, tensors
 

@@ -14,16 +14,17 @@ from typing import Any
 from torch.profiler import DeviceType
 
 STEP, MODULE = "stoker.step", "module: "
-_COMPILED_STEP = "stoker.compiled_step"
+_COMPILED_STEP, _COMPILING = "stoker.compiled_step", "stoker.compiling"
 _NODE = "autograd::engine::evaluate_function"
 _COMPILED_GRAPH = "## Call CompiledFxGraph"
-_PARTS = ("data", "forward", "backward", "update", "compiled step", "other")
+_PARTS = ("data", "forward", "backward", "update", "compiled step", "compiling", "other")
 # The part that each of these ranges is, by the start of its name.
 _RANGES = {
     _NODE: "backward",
     "Optimizer.step#": "update",
     "enumerate(DataLoader)#": "data",
     _COMPILED_STEP: "compiled step",
+    _COMPILING: "compiling",
 }
 _AFTER_BACKWARD = "after backward"
 _ROWS_KEPT = 20
@@ -129,7 +130,8 @@ class _Walk:
             # Operators that record no node do not use up their number, so the last one made it.
             self._origins[event.thread, event.sequence_nr] = (event, module, within)
         self.visited.append((event, module, begins or within))
-        for child in event.cpu_children:
+        # The operators that are traced and compiled are no work of the step's.
+        for child in () if part == "compiling" else event.cpu_children:
             self.visit(child, module, begins or within)
         if begins:
             following = within or (_AFTER_BACKWARD if begins == "backward" else "other")
