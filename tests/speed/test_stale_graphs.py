@@ -1,5 +1,6 @@
 """A compiled step notices what its graph has frozen, and traces again or says why it cannot."""
 
+import collections
 import functools
 import itertools
 import os
@@ -56,6 +57,10 @@ def assert_close(first, second):
     torch.testing.assert_close(state_of(first), state_of(second), rtol=2e-5, atol=2e-5)
 
 
+def reset(optimizer):
+    return optimizer.state_dict() | {"state": {}}
+
+
 CHANGES = {
     "an attribute": (2, lambda a: setattr(a.pipeline.evaluator, "beta", 3.0)),
     "an equal number": (1, lambda a: setattr(a.pipeline.evaluator, "beta", float("1"))),
@@ -76,6 +81,9 @@ CHANGES = {
     "an option": (1, lambda a: a.optimizer.param_groups[0].update(nesterov=True)),
     "no momentum": (2, lambda a: a.optimizer.param_groups[0].update(momentum=0)),
     "the optimizer's state": (2, lambda a: a.optimizer.state.clear()),
+    "a new state": (2, lambda a: setattr(a.optimizer, "state", collections.defaultdict(dict))),
+    "a loaded state": (2, lambda a: a.optimizer.load_state_dict(reset(a.optimizer))),
+    "a group": (2, lambda a: a.optimizer.param_groups[0].update(params=[*a.model.parameters()])),
     "the optimizer": (2, lambda a: setattr(a, "optimizer", optim.Adam(a.model.parameters()))),
     "clipping": (1, lambda a: setattr(a, "clip_norm", 0.01)),
 }
@@ -157,6 +165,26 @@ def test_a_value_outside_python_is_caught_by_the_comparison(programs, monkeypatc
         quietly(build("step", evaluator), DATA, epochs=1, extensions=[change])
 
 
+def test_a_step_method_that_is_replaced_later_falls_back(programs):
+    change = at_step(6, lambda a: setattr(a.optimizer, "step", lambda: None))
+    with pytest.warns(StokerWarning, match="has been replaced"):
+        quietly(algorithm := build("step"), DATA, epochs=1, extensions=[change])
+    quietly(shorter := build(False), DATA, steps=6)
+    assert_close(algorithm, shorter)
+
+
+@pytest.mark.parametrize("read", [lambda x: x.progress.step, lambda x: x.status["iterations_done"]])
+def test_an_evaluator_that_reads_the_runs_step_falls_back(read, programs):
+    def train(mode):
+        evaluator = Scaled(lambda self, _: 2.0 if read(self.loop) > 6 else 1.0)
+        tell = on(before_batch=lambda loop, _: setattr(evaluator, "loop", loop))
+        quietly(algorithm := build(mode, evaluator), DATA, epochs=1, extensions=[tell])
+        return state_of(algorithm)
+
+    with pytest.warns(StokerWarning, match="reads the run's progress .*test_stale_graphs.py"):
+        assert_same(train("step"), train(False))
+
+
 def test_a_gradient_hook_gets_eager_steps(programs):
     def train(mode):
         algorithm = build(mode)
@@ -210,3 +238,11 @@ def test_tuning_chooses_it_only_for_a_long_run(programs, speed_up, monkeypatch, 
     speed_up(0.5)
     fit(build(False, tune=True), DATA, epochs=1, doctor=False)
     assert "because it was only 0.50 times as fast" in capsys.readouterr().out
+
+
+def test_tuning_gives_up_a_graph_with_too_many_operators(programs, speed_up, monkeypatch, capsys):
+    monkeypatch.setattr(tuner, "_SAVED_SHARE", 1e9)
+    monkeypatch.setattr(tuner, "_LEAST_SECONDS_EACH_OPERATOR", 1e12)
+    fit(build(False, tune=True), DATA, epochs=1, doctor=False)
+    assert "too short to repay compiling" in capsys.readouterr().out
+    assert not programs

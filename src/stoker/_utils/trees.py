@@ -18,7 +18,7 @@ from stoker._utils.devices import dtype_on
 _PLAIN = (str, bytes, int, float, type(None))
 
 
-def _children(node: Any) -> list[Any] | None:
+def children_of(node: Any) -> list[Any] | None:
     """What a container holds; `None` for a leaf."""
     if isinstance(node, tuple | list):
         return None if isinstance(node, PackedSequence | torch.Size) else list(node)
@@ -29,7 +29,7 @@ def _children(node: Any) -> list[Any] | None:
     return None
 
 
-def _rebuild(node: Any, children: list[Any]) -> Any:
+def rebuild(node: Any, children: list[Any]) -> Any:
     """A container like `node` that holds `children`."""
     if isinstance(node, tuple | list):
         return type(node)(*children) if hasattr(node, "_fields") else type(node)(children)
@@ -47,7 +47,7 @@ def _rebuild(node: Any, children: list[Any]) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    children = None if isinstance(tree, Tensor) else _children(tree)
+    children = None if isinstance(tree, Tensor) else children_of(tree)
     if children is None:
         yield tree
     else:
@@ -58,10 +58,10 @@ def leaves(tree: Any) -> Iterator[Any]:
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
-    children = _children(tree)
+    children = children_of(tree)
     if children is None:
         return tree
-    return _rebuild(tree, [map_tensors(function, child) for child in children])
+    return rebuild(tree, [map_tensors(function, child) for child in children])
 
 
 def detach(tree: Any) -> Any:
@@ -81,8 +81,8 @@ def move(tree: Any, device: torch.device) -> Any:
         copied = copy.copy(tree)  # Some types move in place.
         moved = copied.to(device)
         return copied if moved is None else moved
-    children = _children(tree)
-    return tree if children is None else _rebuild(tree, [move(child, device) for child in children])
+    children = children_of(tree)
+    return tree if children is None else rebuild(tree, [move(child, device) for child in children])
 
 
 def _is_plain_mapping(tree: Any, to: Any) -> bool:
@@ -137,7 +137,7 @@ def split(batch: Any, parts: int) -> list[Any]:
     def take(node: Any, part: slice) -> Any:
         if isinstance(node, _PLAIN) or getattr(node, "ndim", None) == 0:
             return node
-        children = _children(node)
+        children = children_of(node)
         if isinstance(node, Tensor | np.ndarray):
             if len(node) == length:
                 return node[part]
@@ -151,7 +151,7 @@ def split(batch: Any, parts: int) -> list[Any]:
         ):
             return node[part]  # It holds a name or an id for each example.
         else:
-            return _rebuild(node, [take(child, part) for child in children])
+            return rebuild(node, [take(child, part) for child in children])
         raise InvalidValueError(
             f"This batch cannot be cut along dimension 0: {problem}. "
             "Subclass Evaluator and override split(batch, parts)."
@@ -169,7 +169,7 @@ def concatenate(parts: Sequence[Any], counts: Sequence[int] = ()) -> Any:
         return _join_tensors(parts, counts)
     if all(part is None for part in parts):
         return None
-    families = [_children(part) for part in parts]
+    families = [children_of(part) for part in parts]
     if any(children is None for children in families):
         return list(parts)
     if all(type(part) is list for part in parts) and _lists_examples(parts, counts):
@@ -177,7 +177,7 @@ def concatenate(parts: Sequence[Any], counts: Sequence[int] = ()) -> Any:
     if len({len(children or ()) for children in families}) > 1:
         return list(parts)
     columns = zip(*families, strict=True)
-    return _rebuild(parts[0], [concatenate(column, counts) for column in columns])
+    return rebuild(parts[0], [concatenate(column, counts) for column in columns])
 
 
 def _join_tensors(parts: Sequence[Tensor], counts: Sequence[int]) -> Any:

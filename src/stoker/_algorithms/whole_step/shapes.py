@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from stoker._algorithms.whole_step.errors import UncapturableError
+from stoker._algorithms.whole_step.texts import is_texts
 from stoker._reachable.kinds import ATOMS
 from stoker._utils import trees
 from stoker._utils.devices import is_dense
@@ -19,22 +20,29 @@ def flatten(batch: Any) -> tuple[Any, list[Tensor]]:
     kind = type(batch)
     if kind is tuple or kind is list or kind is dict:
         items = list(batch.values() if kind is dict else batch)
-        sizes = [(x.shape, x.dtype, x.stride()) for x in items if type(x) is Tensor]
+        try:
+            sizes = [(x.shape, x.dtype, x.stride()) for x in items if type(x) is Tensor]
+        except RuntimeError:  # Some sparse and nested tensors have no strides, or no shape.
+            sizes = []
         if len(sizes) == len(items):
             return (tuple(batch) if kind is dict else kind, *sizes), items
     tensors: list[Tensor] = []
+    return _form_of(batch, tensors), tensors
 
-    def described(tensor: Tensor) -> str:
-        tensors.append(tensor)
-        return repr((tensor.shape, tensor.dtype, tensor.stride() if is_dense(tensor) else None))
 
-    outline = trees.map_tensors(described, batch)
-    for leaf in trees.leaves(batch):
-        if type(leaf) not in ATOMS and not is_dense(leaf):
-            raise UncapturableError(
-                f"its batch holds a {type(leaf).__name__} that is no plain tensor"
-            )
-    return repr(outline), tensors
+def _form_of(node: Any, tensors: list[Tensor]) -> Any:
+    """A container's own `repr` may leave out any of this."""
+    if is_dense(node):
+        tensors.append(node)
+        return node.shape, node.dtype, node.stride()
+    if type(node) in ATOMS:
+        return repr(node)
+    if is_texts(node):
+        return type(node).__name__, len(node)
+    if (children := trees.children_of(node)) is None:
+        raise UncapturableError(f"its batch holds a {type(node).__name__} that is no plain tensor")
+    keys = tuple(node) if isinstance(node, Mapping) else ()
+    return type(node).__name__, keys, *[_form_of(child, tensors) for child in children]
 
 
 class BatchForms:
@@ -56,7 +64,7 @@ class BatchForms:
             if len(self._counts) > _MOST_FORMS:
                 raise UncapturableError(
                     f"the batches differ in more than {_MOST_FORMS} ways, in their shapes or in "
-                    "values that are no tensors. Pad them to one shape, and leave out texts"
+                    "values that are no tensors. Pad them to one shape, and make the values tensors"
                 )
             if not self._common or count >= max(_LEAST_BATCHES, _LEAST_SHARE * steps):
                 self._common.append(key)

@@ -2,23 +2,24 @@
 
 import io
 import operator
-import traceback
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
 
 from stoker._algorithms.forward import ForwardPass
+from stoker._algorithms.whole_step.draws import DrawWatch
 from stoker._algorithms.whole_step.errors import UncapturableError, in_one_line
 from stoker._algorithms.whole_step.guards import Guard
+from stoker._algorithms.whole_step.reads import CheckingReads, refusing_the_run, where
+from stoker._algorithms.whole_step.texts import HiddenText, with_texts_hidden
 from stoker._compat import compiler
 from stoker._compat.dispatch import (
     allocates_results,
-    dropped_arguments,
     forcing_eager,
+    intercepting_operators,
     written_arguments,
 )
 from stoker._diagnostics.diagnostic import Mean, checked_weight, leaves_of, mean_of, weight_of
@@ -26,15 +27,8 @@ from stoker._probing.refusals import NOT_SAFE, UncheckableError
 from stoker._probing.sandbox import Sandbox
 from stoker._probing.survey import Survey
 from stoker._reachable.generators import adapted
-from stoker._reachable.kinds import is_foundation
 from stoker._utils import rng, trees
 from stoker._utils.devices import is_dense, storage_address, view_identity
-
-# These read a tensor's values without an operator, so a graph would keep today's for ever.
-_READS = frozenset(
-    {"tolist", "numpy", "item", "__array__", "__bool__", "__int__", "__float__", "__index__"}
-    | {"__repr__", "__format__", "__contains__", "equal", "allclose", "is_nonzero"}
-)
 
 
 class SideEffectError(UncapturableError):
@@ -75,15 +69,17 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
 
     def run(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
-        with _RefusingReads():
-            own = trees.map_tensors(lambda _: next(remaining), batch)
+        with CheckingReads(), intercepting_operators(draws.run), refusing_the_run():
+            own = trees.map_tensors(lambda _: next(remaining), with_texts_hidden(batch))
             return _run_pass(forward, own, trainable, trace, keeps_output)
 
     try:
         with sandbox.run(timed=True), forcing_eager(), redirect_stdout(printed):
             survey = Survey(forward.pipeline)
             guard, random_state = Guard(survey), _random_state(survey)
+            draws = DrawWatch()
             trace.graph = compiler.trace(run, inputs)
+            rewinds = draws.was_set()
             changed, drew = guard.what_changed(), _random_state(survey) != random_state
     except UncheckableError as error:
         raise UncapturableError(str(error).removeprefix(f"{NOT_SAFE}: ").rstrip(".")) from error
@@ -92,11 +88,16 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
     except Exception as error:
         cause = "it reads a tensor's values" if compiler.reads_values(error) else None
         cause = cause or f"tracing it failed ({in_one_line(error)})"
-        raise UncapturableError(cause + _where(error.__traceback__)) from error
+        raise UncapturableError(cause + where(error.__traceback__)) from error
     if changed:
         raise SideEffectError(f"each step changes {changed}, which a graph would not do")
     if drew:
         raise UncapturableError("it draws random numbers from Python or NumPy; torch's would do")
+    if rewinds:
+        raise UncapturableError(
+            "it seeds or rewinds torch's random numbers, as activation checkpointing does for "
+            "dropout, and a graph would draw new ones"
+        )
     if used := sandbox.guard.used:
         raise UncapturableError(f"it uses `{min(used)}`, whose changes cannot be seen")
     if printed.getvalue():
@@ -129,10 +130,11 @@ def _run_pass(
         values = {(g, n): (x.value, x.weight) if isinstance(x, Mean) else x for g, n, x in leaves}
         trace.kept = trees.detach((values, output))
         kept = [leaf for leaf in trees.leaves(trace.kept) if isinstance(leaf, Tensor)]
-        if others := [
-            x for x in trees.leaves(output) if hasattr(x, "__dict__") and not torch.is_tensor(x)
-        ]:
-            raise UncapturableError(f"its output holds a {type(others[0]).__name__}")
+        for leaf in trees.leaves(output):
+            if type(leaf) is HiddenText:
+                leaf.refuse()
+            if hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor):
+                raise UncapturableError(f"its output holds a {type(leaf).__name__}")
     return [loss, *numbers, *reached.values(), *kept]
 
 
@@ -140,26 +142,6 @@ def _as_double(number: Any, device: torch.device) -> Tensor:
     if isinstance(number, Tensor):
         return number.to(device, torch.float64)
     return torch.full((), number, dtype=torch.float64, device=device)
-
-
-class _RefusingReads(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in _READS:
-            call = name.strip("_")
-            raise UncapturableError(f"it reads a tensor's values with {call}(){_where(None)}")
-        return func(*args, **(kwargs or {}) | dropped_arguments(func))
-
-
-def _where(trail: Any) -> str:
-    """The innermost line, of a traceback or else of the stack, that is not torch's or Stoker's."""
-    frames = list(traceback.walk_tb(trail))[::-1] if trail else traceback.walk_stack(None)
-    for frame, line in frames:
-        if frame.f_code is _run_pass.__code__:
-            break
-        module = frame.f_globals.get("__name__")
-        if module and not is_foundation(module) and not module.startswith("sympy"):
-            return f", at {frame.f_code.co_filename}, line {line}"
-    return ""
 
 
 def _random_state(survey: Survey) -> str:

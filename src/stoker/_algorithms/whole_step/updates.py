@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from stoker._algorithms.optimizers import align_state
 from stoker._algorithms.whole_step.errors import UncapturableError
 from stoker._compat.compiler import optimizer_hooks
-from stoker._compat.optim import fused_adam, fused_sgd, has_replaced_step
+from stoker._compat.optim import fused_adam, fused_sgd, has_faulty_fused_kernel, has_replaced_step
 from stoker._compat.tensors import each_in_place
 
 
@@ -26,6 +26,8 @@ def require_supported(optimizer: Any) -> None:
         raise UncapturableError(f"{name}.step has a hook or has been replaced")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise UncapturableError(f"{name} is differentiable")
+    if has_faulty_fused_kernel(optimizer):
+        raise UncapturableError(f"torch's fused {name} is wrong for 16-bit weights on a CPU")
 
 
 def tables_of(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
@@ -56,10 +58,22 @@ class GroupUpdate:
     def __init__(self, optimizer: Optimizer, group: dict[str, Any], weights: list[Tensor]) -> None:
         self._group, self.weights, self._names = group, weights, _state_names(group)
         self.state = {name: [optimizer.state[w][name] for w in weights] for name in self._names}
+        self._attributes = own = vars(optimizer)
+        self._tables = own["state"], own["param_groups"], group["params"], own.get("step")
 
     def is_current(self) -> bool:
-        """Whether the group's options still ask for the same state."""
-        return _state_names(self._group) == self._names
+        """Whether the options ask for the same state, and no table that is watched was replaced.
+
+        `load_state_dict` replaces them.
+        """
+        own, (state, groups, weights, step) = self._attributes, self._tables
+        return (
+            own["state"] is state
+            and own["param_groups"] is groups
+            and self._group["params"] is weights
+            and own.get("step") is step
+            and _state_names(self._group) == self._names
+        )
 
     def apply(self, gradients: list[Tensor], scale: Tensor | None, flags: Sequence[Tensor]) -> None:
         """It divides the gradients by `scale`. The flags are 1 and 0, or 0 and 1 to do nothing."""
