@@ -1,6 +1,6 @@
 """The memory layouts within a graph that Inductor does not choose well by itself."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -33,6 +33,21 @@ class GreyscaleLast(fx.Interpreter):
         return [
             x if x is None else laid_out_like(old, x) for old, x in zip(traced, found, strict=True)
         ]
+
+
+def repays_transposing(graph: fx.GraphModule) -> bool:
+    """Whether `channels_last` is worth copying each convolution's weight and gradient in each step.
+
+    With small batches, a ResNet's weights are larger than its activations.
+    """
+    weights = outputs = 0
+    for node in graph.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.convolution.default
+    ):
+        weight = cast(fx.Node, node.args[1]).meta["val"]
+        weights += weight.numel() if weight.ndim > 1 and weight.stride(1) != 1 else 0
+        outputs += node.meta["val"].numel()
+    return outputs >= 2 * weights
 
 
 def laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step.cuda_graph import CudaGraph
 from stoker._algorithms.whole_step.errors import in_one_line
 from stoker._algorithms.whole_step.indices import CheckedIndices
-from stoker._algorithms.whole_step.layouts import GreyscaleLast, laid_out_like
+from stoker._algorithms.whole_step.layouts import GreyscaleLast, laid_out_like, repays_transposing
 from stoker._algorithms.whole_step.tracing import Trace
 from stoker._algorithms.whole_step.updates import GroupUpdate
 from stoker._compat import compiler
@@ -63,7 +63,8 @@ class Program:
         examples = [tensor.detach() for tensor in (*self._inputs, *batch)]
         with torch.no_grad():
             graph = compiler.trace(self._checked_pass, examples)
-        self._call = compiler.compile_graph(graph, examples, _INDUCTOR_OPTIONS)
+        options = _INDUCTOR_OPTIONS | {"layout_optimization": repays_transposing(graph)}
+        self._call = compiler.compile_graph(graph, examples, options)
         with self.taking_back(), compiler.raw_operators():
             self._call = _with_own_gradients(self._call, self._outputs(batch), len(trace.leaves))
             if all(tensor.is_cuda for tensor in examples):
