@@ -172,6 +172,22 @@ def test_a_cuda_graph_gives_the_eager_numbers_and_masks_a_bad_step(accelerator):
     assert_close(train("step"), train(False), 1e-3)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_cross_entropy_with_class_weights_and_ignored_labels(reduction, programs):
+    weights = torch.tensor([0.5, 2.0, 3.0])
+
+    def evaluator(model, batch):
+        options = {"ignore_index": 1, "reduction": reduction}
+        losses = functional.cross_entropy(model(batch[0]), batch[1], weights, **options)
+        return losses.square().mean(), {}, None
+
+    eager, compiled = (descent(mlp(), evaluator=evaluator, compile=x) for x in (False, "step"))
+    for batch in batches(*[8] * 6):
+        eager.process_batch(batch), compiled.process_batch(batch)
+    assert_close(state_of(compiled), state_of(eager))
+    assert len(programs) == 1
+
+
 def test_the_history_is_an_eager_runs(programs):
     def evaluator(model, batch):
         each = functional.cross_entropy(model(batch[0]), batch[1], reduction="none")

@@ -123,3 +123,8 @@ def optimizer_hooks(optimizer: Any) -> list[Any]:
         require("torch.optim.optimizer:_global_optimizer_pre_hooks"),
         require("torch.optim.optimizer:_global_optimizer_post_hooks"),
     ]
+
+
+def realized(tensor: Tensor) -> Tensor:
+    """Within a graph: Inductor stores it, and does not work it out again wherever it is used."""
+    return require("torch._inductor.inductor_prims:force_stride_order")(tensor, tensor.stride())

@@ -158,7 +158,7 @@ class Tuner:
         """It cannot be timed before it is compiled, and that is a few steps later."""
         assert self._whole_step
         assert self.chosen is not None
-        seconds = min(trial.seconds(), trial.seconds()) * (self._updater.context.steps_left or 0)
+        seconds = trial.seconds() * (self._updater.context.steps_left or 0)
         cost = _COMPILE_SECONDS + _COMPILE_SECONDS_EACH * len(self._updater.parameters())
         if seconds * _SAVED_SHARE < cost:
             self.verdicts[WHOLE_STEP] = "the run is too short to repay it"

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from stoker._compat.compiler import realized
+
 _ALONG_DIM = frozenset(
     {"gather", "index_select", "scatter", "scatter_add", "scatter_reduce"}
     | {"index_add", "index_copy", "index_fill"}
@@ -43,14 +45,15 @@ class CheckedIndices(fx.Interpreter):
                 index if index is None else self._checked(index, -size, size)
                 for index, size in zip(args[1], args[0].shape, strict=False)
             ]
-        return target(*args, **kwargs)
+        return super().call_function(target, tuple(args), kwargs)
 
     def _checked(self, index: Tensor, low: int, high: int, ignored: int | None = None) -> Tensor:
         is_good = (index >= low) & (index < high)
         if ignored is not None:
             is_good = is_good | (index == ignored)
         self.checks.append(is_good.all())
-        return torch.where(is_good, index, 0)
+        # Otherwise the check would be repeated for each element that the index selects.
+        return realized(torch.where(is_good, index, 0))
 
 
 def _holds_positions(index: Tensor | None) -> bool:

@@ -12,6 +12,7 @@ from stoker._algorithms.whole_step.cuda_graph import CudaGraph
 from stoker._algorithms.whole_step.errors import in_one_line
 from stoker._algorithms.whole_step.indices import CheckedIndices
 from stoker._algorithms.whole_step.layouts import GreyscaleLast, laid_out_like, repays_transposing
+from stoker._algorithms.whole_step.losses import FloatLabels
 from stoker._algorithms.whole_step.tracing import Trace
 from stoker._algorithms.whole_step.updates import GroupUpdate
 from stoker._compat import compiler
@@ -30,8 +31,8 @@ _INDUCTOR_OPTIONS = {
 _LOSS, _NUMBERS, _SOUND, _UNSOUND, _SCALE, _GRADIENTS = range(6)
 
 
-class _Rewriting(GreyscaleLast, CheckedIndices):
-    """Runs a trace with both these changes."""
+class _Rewriting(GreyscaleLast, CheckedIndices, FloatLabels):
+    """Runs a trace with all these changes."""
 
 
 class Program:
