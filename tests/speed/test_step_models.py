@@ -93,7 +93,10 @@ CHECKED_LOSSES = {
 
 
 @pytest.mark.parametrize("error", CHECKED_LOSSES)
-def test_torchs_checks_of_values_are_captured_and_still_raise(error, programs):
+def test_torchs_checks_of_values_are_captured_and_still_raise(error, programs, monkeypatch):
+    # Any call of torch.compile, as in another test, turns these checks off for the process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
     def evaluator(model, batch):
         return CHECKED_LOSSES[error](model(batch[0]), batch[1]), {}, None
 

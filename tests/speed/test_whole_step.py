@@ -271,6 +271,7 @@ def test_within_an_algorithm_it_gives_the_output_and_the_diagnostics(programs):
 
 def test_tied_and_unused_parameters_and_a_copy_of_the_algorithm(programs):
     def train(mode):
+        torch.manual_seed(0)
         model = mlp(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
         model[3].weight, model.spare = model[1].weight, nn.Parameter(torch.ones(2))
         algorithm = GradientDescent(
