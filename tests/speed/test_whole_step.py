@@ -109,7 +109,10 @@ def test_inductor_with_groups_clipping_a_schedule_dropout_batch_norm_and_a_short
         return train_everything(steps, run_dir=tmp_path, extensions=extensions)
 
     watched(7)
+    counters = torch._dynamo.utils.counters["inductor"]
+    hits = counters["fxgraph_cache_hit"]
     resumed, again = watched(15)
+    assert counters["fxgraph_cache_hit"] == hits + 1
     assert_same(state_of(resumed), state_of(whole))
     assert_same(history(again)["batch/loss"], history(log)["batch/loss"])
     assert len(again.series("grads/total/norm").values) == 15

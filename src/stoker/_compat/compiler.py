@@ -67,12 +67,18 @@ def compile_graph(graph: GraphModule, inputs: list[Tensor], options: dict[str, A
 
     known = require("torch._inductor:list_options")()
     patches = {name: value for name, value in options.items() if name in known}
+    # Inductor uses its cache of graphs only in a context that has a shape environment.
+    shapes = require("torch.fx.experimental.symbolic_shapes:ShapeEnv")()
+    fakes = require("torch._subclasses:FakeTensorMode")(
+        allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True
+    )
     with (
         torch.no_grad(),
+        require("torch._guards:tracing")(require("torch._guards:TracingContext")(fakes)),
         require("torch._functorch:config").patch(enable_autograd_cache=False),
     ):
         compile_fx = require("torch._inductor.compile_fx:compile_fx")
-        compile_fx(graph, inputs, inner_compile=keep, config_patches=patches)
+        compile_fx(graph, inputs, inner_compile=keep, config_patches=patches, ignore_shape_env=True)
     ((count, compiled),) = made
     if count != len(inputs):
         raise ValueError("some of its tensors share memory")
