@@ -75,7 +75,7 @@ def compile_graph(graph: GraphModule, inputs: list[Tensor], options: dict[str, A
     with (
         torch.no_grad(),
         require("torch._guards:tracing")(require("torch._guards:TracingContext")(fakes)),
-        require("torch._functorch:config").patch(enable_autograd_cache=False),
+        require("torch._functorch.config:patch")(enable_autograd_cache=False),
     ):
         compile_fx = require("torch._inductor.compile_fx:compile_fx")
         compile_fx(graph, inputs, inner_compile=keep, config_patches=patches, ignore_shape_env=True)
