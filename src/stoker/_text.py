@@ -46,3 +46,9 @@ def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def failed(error: Exception) -> str:
+    """An error as the reason in one of tuning's verdicts."""
+    first_line = str(error).strip().partition("\n")[0][:120]
+    return printable(f"it failed ({type(error).__name__}: {first_line})")

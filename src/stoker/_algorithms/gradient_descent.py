@@ -51,7 +51,7 @@ class GradientDescent(Algorithm):
         precision: `"fp32"`, or mixed precision in `"bf16"` or `"fp16"`.
         device: `"auto"` leaves a model that is on an accelerator there, and else takes the best.
         compile: `True` runs the model through `torch.compile`. `"step"` compiles forward, backward
-            and the update as one graph, or says in a warning why it cannot.
+            and the NaN check as one graph and fuses the update, or warns why it cannot.
         tune: try a fused optimizer, `channels_last`, loader workers and, for long runs,
             compilation; keep what is faster and agrees. Results then differ by rounding.
         on_nonfinite: a step whose loss, gradient norm or buffers are not finite is undone. Then

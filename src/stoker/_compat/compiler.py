@@ -88,7 +88,7 @@ def compile_graph(graph: GraphModule, inputs: list[Tensor], options: dict[str, A
 
 
 def raw_operators() -> AbstractContextManager[Any]:
-    """Operators within it skip autograd. `no_grad` takes ten times as long to enter."""
+    """Operators within it skip autograd. It is entered without the Python of `no_grad`."""
     return require("torch._C:_AutoDispatchBelowAutograd")()
 
 
@@ -115,10 +115,6 @@ def settings_guard() -> Callable[[], bool]:
 def note_writes(tensors: Sequence[Tensor]) -> None:
     """Raise their write counts, as an operation in place does."""
     torch._C._increment_version(tensors)
-
-
-def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
 
 
 def optimizer_hooks(optimizer: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker._data.feeding.feeder import Feeder, failed
+from stoker._data.feeding.feeder import Feeder
 from stoker._data.feeding.pace import Pace, PaceMeter
 from stoker._data.feeding.starting import most_workers
 from stoker._data.feeding.transfers import Transfers
@@ -17,7 +17,7 @@ from stoker._data.indexed import IndexedSource
 from stoker._data.order import draws_only_at_start
 from stoker._data.source import Source, samplers_of
 from stoker._parallel import ranks
-from stoker._text import printable
+from stoker._text import failed, printable
 from stoker._utils.stateful import has_state
 
 _WORKERS, _PINNED, _SIDE_STREAM = "loader workers", "pinned memory", "copying on a side stream"

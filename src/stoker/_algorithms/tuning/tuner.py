@@ -20,7 +20,7 @@ from stoker._parallel import ranks
 from stoker._probing.refusals import NOT_SAFE, UncheckableError
 from stoker._probing.sandbox import in_sandbox
 from stoker._probing.state_guard import StateGuard
-from stoker._text import printable
+from stoker._text import failed, printable
 from stoker._utils.modules import has_lazy_tensors
 from stoker.evaluation import DataParallelPipeline
 
@@ -256,8 +256,7 @@ def _on_all(work: Callable[[], Any]) -> Any:
     except UncheckableError as reason:
         failure = printable(str(reason)).rstrip(".")
     except Exception as error:
-        first_line = printable(str(error).strip().partition("\n")[0][:120])
-        failure = f"it failed ({type(error).__name__}: {first_line})"
+        failure = failed(error)
     if failure := next(filter(None, ranks.all_gather(failure)), None):
         raise _RejectedError(failure)
     return result

@@ -1,1 +1,1 @@
-"""`compile="step"`: forward, backward, the finite check and the update as one compiled graph."""
+"""`compile="step"`: forward, backward and the finite check as one graph, then a fused update."""

@@ -20,7 +20,7 @@ from stoker._algorithms.whole_step.shapes import BatchForms, flatten
 from stoker._algorithms.whole_step.support import require_compilable, require_supported
 from stoker._algorithms.whole_step.tracing import SideEffectError, Trace, trace_pass
 from stoker._algorithms.whole_step.updates import updates_for
-from stoker._compat import compiler
+from stoker._compat.optim import is_profiler_running
 from stoker._errors import warn
 from stoker._parallel import ranks
 from stoker._probing.sandbox import in_sandbox
@@ -206,7 +206,7 @@ class WholeStep:
             self._compare(program, batch, tensors)
         elif self.observers:
             checks.eager_pass(program, updater, batch)
-        if compiler.is_profiling():
+        if is_profiler_running():
             with torch.profiler.record_function("stoker.compiled_step"):
                 result = program.step(tensors, updater.clip_norm)
         else:

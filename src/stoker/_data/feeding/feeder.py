@@ -20,7 +20,7 @@ from stoker._data.workers import SeededBatches, Task, Workers
 from stoker._probing.refusals import ProbeThread, Refusal
 from stoker._probing.side_effects import blocking_side_effects, replaced
 from stoker._reachable.digests import digest
-from stoker._text import printable
+from stoker._text import failed, printable
 from stoker._utils import rng, trees
 
 _BATCHES_BETWEEN_CHECKS = 64  # For each worker, so that checking costs the same share of the time.
@@ -174,11 +174,6 @@ class Feeder:
         if self._workers:
             self._workers.stop()
         self._workers = self._loaded = None
-
-
-def failed(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0][:120]
-    return printable(f"it failed ({type(error).__name__}: {first_line})")
 
 
 def _why_unsendable(batch: Any) -> str | None:
