@@ -1,5 +1,7 @@
 """What reaches a store, in which order, and what a new machine makes of it."""
 
+import contextlib
+import fnmatch
 import json
 import os
 import shutil
@@ -135,7 +137,13 @@ def test_an_outage_holds_up_no_step_fills_no_disk_and_loses_nothing(store, tmp_p
 
     def take_down(log):
         store.is_down = True
-        kept.append(len({file.stat().st_ino for file in tmp_path.glob("cache/**/model.*")}))
+        # Each failed upload removes its folder meanwhile, at which `glob` would raise.
+        inodes = set()
+        for folder, _, names in os.walk(tmp_path / "cache"):
+            for name in fnmatch.filter(names, "model.*"):
+                with contextlib.suppress(FileNotFoundError):
+                    inodes.add(os.stat(os.path.join(folder, name)).st_ino)
+        kept.append(len(inodes))
 
     with (
         pytest.warns(stoker.StokerWarning, match="Uploads are delayed.*store is down") as warned,
@@ -143,7 +151,7 @@ def test_an_outage_holds_up_no_step_fills_no_disk_and_loses_nothing(store, tmp_p
     ):
         train(RUN, 8, Call(take_down, before_epoch=True), Checkpoint(keep=1))
     assert (len(warned), len(kept), store.steps()) == (1, 8, [])
-    assert max(kept) <= 2
+    assert 1 <= max(kept) <= 2
     store.is_down = False
     train(RUN, 8, Checkpoint(keep=1))
     assert result(RUN) == undisturbed("augmented", 8)
