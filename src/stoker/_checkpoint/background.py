@@ -1,6 +1,5 @@
 """Writing a checkpoint while training goes on."""
 
-import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker._checkpoint.store import Snapshot
+from stoker._utils.threads import in_thread
 
 
 class BackgroundWriter:
@@ -32,19 +32,7 @@ class BackgroundWriter:
         copy = replace(
             snapshot, weights=self._weights, tensors=self._tensors, own_shards=self._shards
         )
-        writing: Future[None] = Future()
-
-        def work() -> None:
-            try:
-                write(copy)
-            except BaseException as error:
-                writing.set_exception(error)
-            else:
-                writing.set_result(None)
-
-        # An executor takes no work once the main thread has ended, and a run may be in another.
-        threading.Thread(target=work, name="stoker-checkpoint").start()
-        return copy, writing
+        return copy, in_thread(lambda: write(copy), "stoker-checkpoint")
 
     def release(self) -> None:
         self._weights, self._tensors, self._shards = {}, {}, {}

@@ -29,11 +29,14 @@ def share_out(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, 
 
     Of several ranks that hold the same shard, the first writes it.
     """
-    own = {name: (box_of(x), x.shape, str(x.dtype), layout_of(x)) for name, x in tensors.items()}
+    kinds = {name: (x.shape, layout_of(x)) for name, x in tensors.items()}
+    # Working out a box is slow, and a model's blocks repeat a few kinds of tensor.
+    boxes = {kind: box_of(tensors[name]) for kind, name in {k: n for n, k in kinds.items()}.items()}
+    own = {name: (boxes[kind], *kind, str(tensors[name].dtype)) for name, kind in kinds.items()}
     index: dict[str, Any] = {}
     writers: dict[str, dict[Box, int]] = collections.defaultdict(dict)
     for rank, described in enumerate(ranks.all_gather(own)):
-        for name, (box, shape, dtype, layout) in described.items():
+        for name, (box, shape, layout, dtype) in described.items():
             index.setdefault(name, {"shape": list(shape), "dtype": dtype[6:], "layout": layout})
             if math.prod(box.sizes):
                 writers[name].setdefault(box, rank)

@@ -27,6 +27,7 @@ from stoker._run.outage import FailedWriteError, when_not_busy
 from stoker._run.schema import CHECKPOINTS_FOLDER, require_known_format
 from stoker._run.values import to_json
 from stoker._utils.devices import same_bits
+from stoker._utils.threads import in_thread
 
 MODEL_FILE = "model.safetensors"
 MODEL_PREFIX = "model:"  # The state refers to that file's tensors by names that start so.
@@ -183,8 +184,7 @@ class CheckpointStore:
             os.listdir(self.folder)  # This gets past NFS's cache of missing names.
             metadata = shards.file_metadata(snapshot.state[SHARDS], rank)
             save_tensors(snapshot.own_shards, file, metadata)
-            sync(file)
-            return {file.name: _checksum(file)}
+            return {file.name: _sync_and_checksum(file)}
         except (OSError, SafetensorError) as error:
             raise _not_written(file, error) from error
 
@@ -321,7 +321,7 @@ def _write_files(snapshot: Snapshot, staging: Path, earlier: Path, written: dict
             save_tensors(tensors, staging / name)
             with suppress(OSError):  # Mounts of object storage have no modes.
                 shutil.copymode(staging / _STATE_FILE, staging / name)
-            checksums[name] = _checksum(staging / name)
+            checksums[name] = _sync_and_checksum(staging / name)
     checksums[_STATE_FILE] = _checksum(staging / _STATE_FILE)
     # Each checkpoint has the lowest format that can hold it, so that older releases read most.
     version = _FROZEN_FORMAT if FROZEN in snapshot.state else _WHOLE_FORMAT
@@ -414,6 +414,15 @@ def _unreadable(path: Path, error: OSError) -> RunFolderError:
     if isinstance(error, PermissionError):
         return RunFolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.")
     return _damaged(path, f"cannot be read ({error.strerror})")
+
+
+def _sync_and_checksum(path: Path) -> str:
+    """One waits for the disk and the other for the processor, so they run together."""
+    syncing = in_thread(lambda: sync(path), "stoker-sync")
+    try:
+        return _checksum(path)
+    finally:
+        syncing.result()
 
 
 def _checksum(path: Path) -> str:
