@@ -9,6 +9,7 @@ import typer
 
 import stoker
 from stoker._cli import script_report
+from stoker._cli.groups import print_groups
 from stoker._cli.listing import print_comparison, print_listing
 from stoker._cli.one_run import print_run
 from stoker._cli.script_process import examine_script
@@ -18,6 +19,7 @@ from stoker._errors import MissingRunError, import_extra, suggest
 from stoker._remote.address import Address, locate
 from stoker._remote.copies import copy_runs, following
 from stoker._reports import summary
+from stoker._reports.groups import group_runs, setting_names
 from stoker._run.catalog import HOW_TO_MAKE_A_RUN, find_runs, name_runs, reading
 from stoker._run.folder import shown
 from stoker._run.stored import FolderReader
@@ -47,6 +49,10 @@ Folder = Annotated[
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Runs = Annotated[list[str], typer.Argument(metavar="RUN", help="Runs, or folders of runs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for other programs.")]
+GroupBy = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SETTING", help="Average the runs that share it. It may be repeated."),
+]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 AsFormat = Annotated[Format | None, typer.Option(help="By default, what FILE's extension says.")]
 Host = Annotated[
@@ -102,12 +108,18 @@ def show(run: Run, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def compare(runs: Runs, as_json: AsJson = False) -> None:
+def compare(runs: Runs, group_by: GroupBy = None, as_json: AsJson = False) -> None:
     """Show the settings that differ between runs, beside their scores."""
     summaries = [summary.summarize_folder(name, path) for name, path in _many_runs(runs).items()]
     differing = summary.differing_settings(summaries)
+    data: dict[str, object] = {"differing": differing, "runs": summaries}
+    if names := setting_names(group_by or (), summaries):
+        groups = group_runs(summaries, names)
+        data |= {"group_by": names, "groups": groups}
     if as_json:
-        print(summary.to_strict_json({"differing": differing, "runs": summaries}, indent=2))
+        print(summary.to_strict_json(data, indent=2))
+    elif names:
+        print_groups(groups, names, summaries)
     else:
         print_comparison(summaries, differing)
 

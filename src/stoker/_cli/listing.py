@@ -38,16 +38,13 @@ def print_listing(runs: Sequence[Summary]) -> None:
         if console.is_terminal and terminal.table_width(columns()) > console.width:
             del spare[least:]
     terminal.print_table(console, columns())
-    _print_damage(console, runs)
+    print_damage(console, runs)
 
 
 def print_comparison(runs: Sequence[Summary], differing: Sequence[str]) -> None:
     console = terminal.make_console()
     columns = [Column("run", [text(run["name"], "bold") for run in runs])]
-    for name in differing:
-        values = [setting_text(r["settings"][name]) if name in r["settings"] else "-" for r in runs]
-        heading = "\n".join(part for part in printable(name).rpartition(".")[::2] if part)
-        columns.append(Column(heading, [text(value, "cyan", limit=40) for value in values]))
+    columns += [setting_column(runs, name) for name in differing]
     keys = all_scores(runs)
     for key in keys:
         last_only = key.startswith("train/") and not keys[0].startswith("train/")
@@ -57,7 +54,13 @@ def print_comparison(runs: Sequence[Summary], differing: Sequence[str]) -> None:
     terminal.print_table(console, columns)
     if not differing and len(runs) > 1:
         console.print(Text("\nNo recorded setting differs. fit(config=...) records more.", "dim"))
-    _print_damage(console, runs)
+    print_damage(console, runs)
+
+
+def setting_column(rows: Sequence[Summary], name: str) -> Column:
+    values = [setting_text(r["settings"][name]) if name in r["settings"] else "-" for r in rows]
+    heading = "\n".join(part for part in printable(name).rpartition(".")[::2] if part)
+    return Column(heading, [text(value, "cyan", limit=40) for value in values])
 
 
 def _leading_scores(runs: Sequence[Summary]) -> list[str]:
@@ -101,7 +104,7 @@ def _percentage(fraction: float | None) -> str:
     return "" if fraction is None else f"{math.floor(fraction * 100 + 1e-9)}%"
 
 
-def _print_damage(console: Console, runs: Sequence[Summary]) -> None:
+def print_damage(console: Console, runs: Sequence[Summary]) -> None:
     for run in runs:
         if run["state"] == "damaged":
             line = Text("\n") + text(f"{run['name']}: ", "red") + text(run["error"])

@@ -1,4 +1,4 @@
-"""Long series made short enough to draw, without losing a spike or a NaN."""
+"""Long series made short enough to draw."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,13 @@ class Curve(NamedTuple):
 
     points: list[Point]
     means: list[Point] | None
+
+
+class Sample(NamedTuple):
+    """A key's first point in each `width` steps, and its last."""
+
+    points: list[Point]
+    width: int
 
 
 def downsample(
@@ -35,11 +42,23 @@ def downsample(
             inside += extremes
             if mean is not None:
                 means.append((sum(span) // 2, mean))
-    if before := reader.step_bounds(key, 0, first - 1):
-        inside += reader.points(key, before[1], before[1])
-    inside += reader.points(key, last + 1, limit=1)
-    points = sorted(dict(inside).items())
-    return Curve([point for point in points if not isinstance(point[1], str)], means)
+    return Curve(_with_neighbours(reader, key, inside, first, last), means)
+
+
+def sample(
+    reader: RunReader, key: str, buckets: int, first: int = 0, last: int = LAST_STEP
+) -> Sample:
+    """Evenly spaced points, and the nearest on either side, in a time that no length changes.
+
+    Unlike `downsample`, it misses what lies between them. Runs of any length are read at
+    multiples of a power of two, so a shorter run has a point wherever a longer one has.
+    """
+    inside, width = reader.points(key, first, last, limit=buckets + 1), 1
+    if (bounds := reader.step_bounds(key, first, last)) and len(inside) > buckets:
+        low, high = bounds
+        width = _bucket_width(high - low + 1, buckets)
+        inside = reader.spaced_points(key, low, high, width) + reader.points(key, high, high)
+    return Sample(_with_neighbours(reader, key, inside, first, last), width)
 
 
 def downsample_together(
@@ -62,6 +81,18 @@ def downsample_together(
             rows[-1][step // width] = value
     columns = sorted(steps)
     return [steps[n] for n in columns], [[row.get(n) for n in columns] for row in rows]
+
+
+def _with_neighbours(
+    reader: RunReader, key: str, inside: list[Point], first: int, last: int
+) -> list[Point]:
+    """In order, and without text."""
+    points = dict(inside)
+    if first and (before := reader.step_bounds(key, 0, first - 1)):
+        points.update(reader.points(key, before[1], before[1]))
+    if last < LAST_STEP:
+        points.update(reader.points(key, last + 1, limit=1))
+    return [point for point in sorted(points.items()) if not isinstance(point[1], str)]
 
 
 def _bucket_width(steps: int, buckets: int) -> int:

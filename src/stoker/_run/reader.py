@@ -35,6 +35,14 @@ WHERE key IN ({}) AND points.key_id = keys.id AND points.step = (
     AND p.step > coalesce((SELECT e.step FROM epochs AS e WHERE e.epoch = epochs.epoch - 1), 0)
 )
 """
+_SPACED = """
+WITH RECURSIVE grid(start) AS (SELECT ? UNION ALL SELECT start + ? FROM grid WHERE start + ? <= ?)
+SELECT step, value FROM keys CROSS JOIN grid CROSS JOIN points
+WHERE key = ? AND key_id = id AND step = (
+    SELECT p.step FROM points AS p WHERE p.key_id = id AND p.step >= max(start, ?)
+    ORDER BY p.step LIMIT 1
+)
+"""
 _KEYS_PER_QUERY = 500
 # Long series are read in pieces, so that no read holds a lock for long.
 _PIECE = 20_000
@@ -141,6 +149,11 @@ class RunReader(ABC):
     ) -> list[Point]:
         sql = f"SELECT step, value {_IN_RANGE} ORDER BY step LIMIT ?"
         return [(step, _decoded(x)) for step, x in self.query(sql, (key, first, last, limit))]
+
+    def spaced_points(self, key: str, first: int, last: int, width: int) -> list[Point]:
+        """The first point from each multiple of `width` on. Each costs one look-up, and no scan."""
+        span = (first - first % width, width, width, last, key, first)
+        return [(n, _decoded(x)) for n, x in dict(self.query(_SPACED, span)).items() if n <= last]
 
     def newest_texts(self, key: str, count: int, length: int) -> list[Point]:
         sql = f"SELECT step, substr(value, 1, ?) {_OF_KEY} AND typeof(value) = 'text'"

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from stoker._reports import summary
-from stoker._reports.downsample import downsample, downsample_together
+from stoker._reports.downsample import downsample, downsample_together, sample
 from stoker._run.catalog import HOW_TO_MAKE_A_RUN
 from stoker._run.keys import chart_rank, charts, layer_of, visible
 from stoker._run.reader import LAST_STEP, RunReader
 from stoker._run.schema import HISTORY_FILE
 
 _CURVE_BUCKETS = 1500
+_BAND_BUCKETS = 300
 _LAYER_BUCKETS = 256
 _AXIS_POINTS = 1000
 _TEXTS_SHOWN, _TEXT_LENGTH = 20, 5000
@@ -81,6 +82,13 @@ def curve_answer(
     reader: RunReader, key: str, first: int = 0, last: int = LAST_STEP
 ) -> dict[str, Any]:
     return downsample(reader, key, _CURVE_BUCKETS, first, last)._asdict()
+
+
+def sample_answer(
+    reader: RunReader, key: str, first: int = 0, last: int = LAST_STEP
+) -> dict[str, Any]:
+    """What a run gives to its group's band."""
+    return sample(reader, key, _BAND_BUCKETS, first, last)._asdict()
 
 
 def layers_answer(

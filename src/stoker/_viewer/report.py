@@ -10,7 +10,7 @@ from stoker._errors import RunFolderError
 from stoker._reports.atomic_write import file_path, replacing
 from stoker._reports.summary import to_strict_json
 from stoker._run.catalog import reading
-from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer
+from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer, sample_answer
 from stoker._viewer.assets import PAGE, assets
 
 
@@ -52,6 +52,7 @@ def _all_answers(folder: Path) -> dict[str, Any]:
             return {
                 "run": run,
                 "curve": [[key, curve_answer(reader, key)] for key in keys],
+                "sample": [[key, sample_answer(reader, key)] for key in keys],
                 "layers": [[key, layers_answer(reader, key)] for key in run["maps"]],
             }
     except RunFolderError as error:

@@ -23,7 +23,7 @@ from stoker._run.catalog import find_runs, reading
 from stoker._run.folder import shown
 from stoker._run.reader import LAST_STEP
 from stoker._text import printable
-from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer
+from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer, sample_answer
 from stoker._viewer.assets import PAGE, assets
 
 _HEADERS = {
@@ -45,9 +45,9 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
     """The page for the runs under `root`, for a server that listens on `host`."""
     files, table, runs = assets(), RunTable(root.name), find_runs(root)
 
-    def folder_of(request: Request) -> Path:
+    def folder_of(request: Request, name: str | None = None) -> Path:
         # A name is only ever looked up among the runs found, and never made into a path.
-        name = request.query_params.get("run", "")
+        name = request.query_params.get("run", "") if name is None else name
         if folder := runs.get(name) or find_runs(root).get(name):
             return folder
         raise MissingRunError(f"There is no run {name!r}.")
@@ -68,11 +68,22 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
 
     def ranged(answer: Callable[..., Any]) -> Callable[[Request], Response]:
         def endpoint(request: Request) -> Response:
-            span = _step(request, "first", 0), _step(request, "last", LAST_STEP)
             with reading(folder_of(request)) as reader:
-                return _json(answer(reader, request.query_params.get("key", ""), *span))
+                return _json(answer(reader, *_key_and_span(request)))
 
         return endpoint
+
+    def each(answer: Callable[..., Any]) -> Callable[[Request], Response]:
+        """A list with an answer for every run that is named: a sweep has too many to ask singly."""
+
+        def one(request: Request, name: str) -> Any:
+            try:
+                with reading(folder_of(request, name)) as reader:
+                    return answer(reader, *_key_and_span(request))
+            except StokerError as error:
+                return {"error": str(error)}
+
+        return lambda request: _json([one(request, x) for x in request.query_params.getlist("run")])
 
     async def guard(request: Request, proceed: RequestResponseEndpoint) -> Response:
         if not _is_own_name(request.headers.get("host", ""), host):
@@ -87,6 +98,8 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
             Route("/assets/{name}", asset),
             Route("/data/runs", list_runs),
             Route("/data/run", one_run),
+            Route("/data/each/run", each(lambda reader, *_: run_answer(reader))),
+            Route("/data/each/sample", each(sample_answer)),
             Route("/data/curve", ranged(curve_answer)),
             Route("/data/layers", ranged(layers_answer)),
         ],
@@ -152,6 +165,11 @@ def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
         return ipaddress.ip_address(name)
     except ValueError:
         return None
+
+
+def _key_and_span(request: Request) -> tuple[str, int, int]:
+    key = request.query_params.get("key", "")
+    return key, _step(request, "first", 0), _step(request, "last", LAST_STEP)
 
 
 def _step(request: Request, name: str, default: int) -> int:

@@ -15,10 +15,14 @@ const DEFAULT_VIEW = {
   down: false,
   layers: "",
   map: [], // the statistics chosen, such as "weights/std"
+  group: [], // the settings by which runs are grouped
+  band: "std",
+  score: "", // the table's column that is drawn against the settings
   theme: "",
 };
 
 const view = {};
+let lastInput = null;
 
 function readAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
@@ -33,23 +37,29 @@ function readAddress() {
   view.zoom = view.zoom.map(Number).filter(Number.isFinite);
   if (view.zoom.length !== 2 || view.zoom[0] >= view.zoom[1]) view.zoom = [];
   if (!["step", "epoch", "time"].includes(view.x)) view.x = "step";
+  if (view.band !== "range") view.band = "std";
+  lastInput = null;
 }
 
-function writeAddress() {
+function writeAddress(isNewEntry = false) {
   const kept = new URLSearchParams();
   for (const [name, usual] of Object.entries(DEFAULT_VIEW)) {
     if (view[name] !== usual) for (const value of [view[name]].flat()) kept.append(name, value);
   }
   try {
-    history.replaceState(null, "", `#${kept}`);
+    if (isNewEntry && location.hash !== `#${kept}`) history.pushState(null, "", `#${kept}`);
+    else history.replaceState(null, "", `#${kept}`);
   } catch {
     // A report inside a sandboxed frame has no address of its own.
   }
 }
 
+/** Back undoes one change, but all of a word that was typed or of a slider's way. */
 function changeView(changes) {
+  const input = document.activeElement?.matches("input") ? Object.keys(changes).join() : null;
   Object.assign(view, changes);
-  writeAddress();
+  writeAddress(!input || input !== lastInput);
+  lastInput = input;
   render();
 }
 

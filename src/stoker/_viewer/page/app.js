@@ -30,7 +30,29 @@ function drawControls() {
 async function withDetail(run) {
   const detail = run.state === "damaged" ? run : await source.ask("run", run);
   const color = colorOf(run.name);
+  if (detail.unanswered) return { ...run, color, unanswered: true };
   return detail.error ? { ...run, color, unreadable: detail.error } : { ...run, color, detail };
+}
+
+/** Say which of the chosen runs are not drawn, and why. */
+function drawNotices(chosen) {
+  const listed = new Set(listing.runs.map((run) => run.name));
+  const gone = (view.run ?? []).filter((name) => name && !listed.has(name));
+  const unanswered = chosen.filter((run) => run.unanswered).map((run) => run.name);
+  const some = (names) =>
+    names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
+  const forget = () => changeView({ run: view.run.map((name) => (listed.has(name) ? name : "")) });
+  const notice = (...words) => make("p.notice.card", {}, words);
+  fill($("#notices"), [
+    gone.length &&
+      notice(
+        `There is no run ${some(gone)} here. It may have been moved, renamed or deleted. `,
+        make("button.plain.link", { onclick: forget }, "Dismiss"),
+      ),
+    unanswered.length &&
+      notice(`The server does not answer, so ${some(unanswered)} cannot be shown yet.`),
+  ]);
+  $("#none-chosen").hidden = chosen.length + gone.length > 0 || !listing.runs.length;
 }
 
 async function render() {
@@ -38,8 +60,8 @@ async function render() {
   drawTheme();
   if (!listing) return;
   document.title = `${listing.title} · Stoker`;
-  $("#title").textContent = listing.title;
-  $("#how-to").textContent = listing.how_to;
+  fill($("#title"), [listing.title]);
+  fill($("#how-to"), [listing.how_to]);
   $("#empty").hidden = listing.runs.length > 0;
   $("#runs").hidden = !listing.runs.length;
   if (!view.run && listing.runs.length) {
@@ -52,33 +74,45 @@ async function render() {
   if (view.run) drawTable(listing);
 
   $("main").ariaBusy = true;
+  // Until the answers come, what is drawn of runs that are no longer chosen is out of sight.
+  $("main").classList.toggle(
+    "outdated",
+    shown.some((run) => !view.run.includes(run.name)),
+  );
   const chosen = await Promise.all(
     listing.runs.filter((run) => view.run.includes(run.name)).map(withDetail),
   );
   if (turn !== renders) return;
   shown = chosen.filter((run) => run.detail);
-  $("#none-chosen").hidden = chosen.length > 0 || !listing.runs.length;
   $("#plots").hidden = !shown.length;
-  drawFindings(chosen);
+  drawNotices(chosen);
+  drawFindings(chosen.filter((run) => !run.unanswered));
   drawControls();
   drawPanels();
   await Promise.all([drawCurves(), drawLayers()]);
-  if (turn === renders) $("main").ariaBusy = false;
+  if (turn !== renders) return;
+  $("main").ariaBusy = false;
+  $("main").classList.remove("outdated");
 }
 
-function showConnection(state, label) {
+function drawConnection() {
+  const state = source.connection?.state ?? "saved";
+  const labels = { saved: "saved report", waiting: "waiting for the server", lost: "server stopped" };
   $("#connection").dataset.state = state;
-  $("#connection").textContent = label;
+  fill($("#connection"), [labels[state] ?? state]);
 }
 
 async function refresh() {
-  const fresh = await source.runs().catch(() => ({ error: "server stopped" }));
-  const wasLost = $("#connection").dataset.state === "lost";
-  if (fresh.error) return showConnection("lost", fresh.error);
-  showConnection(source.live ? "live" : "saved", source.live ? "live" : "saved report");
+  const fresh = await source.runs();
+  drawConnection();
+  if (fresh?.error) {
+    $("#connection").dataset.state = "lost";
+    fill($("#connection"), [fresh.error]);
+  }
+  if (!fresh || fresh.error) return;
   // Drawing now would cut short a drag or a click; the next turn catches up.
   if (listing && pointerIsDown) return;
-  if (!wasLost && JSON.stringify(fresh) === JSON.stringify(listing)) return;
+  if (JSON.stringify(fresh) === JSON.stringify(listing)) return;
   listing = fresh;
   await render();
 }
@@ -113,6 +147,12 @@ addEventListener("hashchange", () => {
   render();
 });
 prefersDark.onchange = render;
+if (source.live) {
+  source.connection.onchange = () => {
+    drawConnection();
+    if (source.connection.state === "live") render();
+  };
+}
 
 readAddress();
 drawTheme();

@@ -17,16 +17,31 @@ function make(kind, attributes = {}, ...children) {
   return element;
 }
 
-/** Give `parent` these children, leaving alone those that are the same, with their focus. */
+/** Make the children of `parent` equal to `wanted`, without disturbing any text that is selected. */
+function patch(parent, wanted) {
+  const selection = getSelection();
+  wanted.forEach((child, place) => {
+    const old = parent.childNodes[place];
+    if (!old) return parent.append(child);
+    if (old.isEqualNode(child)) return;
+    if (selection.isCollapsed || !selection.containsNode(old, true)) return old.replaceWith(child);
+    if (wanted.slice(place).some((later) => later.isEqualNode(old))) return old.before(child);
+    if (old.nodeName !== child.nodeName || !old.attributes) return old.replaceWith(child);
+    for (const name of old.getAttributeNames()) old.removeAttribute(name);
+    for (const { name, value } of child.attributes) old.setAttribute(name, value);
+    old.onclick = child.onclick;
+    patch(old, [...child.childNodes]);
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+/** Give `parent` these elements or texts, leaving alone those that are the same, and the focus. */
 function fill(parent, children) {
   const focused = parent.contains(document.activeElement) && document.activeElement.dataset.focus;
-  const wanted = children.filter(Boolean);
-  wanted.forEach((child, place) => {
-    const old = parent.children[place];
-    if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
-  });
-  while (parent.children.length > wanted.length) parent.lastElementChild.remove();
+  patch(
+    parent,
+    children.filter(Boolean).map((child) => (child.nodeName ? child : new Text(child))),
+  );
   if (focused) {
     const again = [...parent.querySelectorAll("[data-focus]")];
     again.find((element) => element.dataset.focus === focused)?.focus({ preventScroll: true });

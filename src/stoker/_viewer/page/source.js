@@ -1,28 +1,106 @@
 // Where the data comes from: the server, or the report's own file. A failure is `{error}`.
 "use strict";
 
-function liveSource() {
-  const newest = new Map();
+const PATIENCE_MILLISECONDS = 2000;
+const ASKED_TOGETHER = ["run", "sample"];
+const RUNS_IN_A_REQUEST = 34;
 
-  async function get(route, parameters = {}) {
-    const response = await fetch(`data/${route}?${new URLSearchParams(parameters)}`);
-    return response.json();
+/**
+ * The state of the line to the server: "live", "waiting" or "lost". While it is not live, nobody
+ * waits for it: `outage` has resolved.
+ */
+class Connection {
+  state = "live";
+  pending = 0;
+  onchange = () => {};
+  outage = new Promise((resolve) => (this.giveUp = resolve));
+
+  become(state) {
+    if (state === this.state) return;
+    const wasLive = this.state === "live";
+    this.state = state;
+    if (wasLive) this.giveUp();
+    if (state === "live") this.outage = new Promise((resolve) => (this.giveUp = resolve));
+    this.onchange();
+  }
+
+  /** A server is slow, and not gone, for as long as it answers something. */
+  restartTimer() {
+    clearTimeout(this.timer);
+    if (!this.pending || this.state !== "live") return;
+    // The second timer lets answers go first that came while the page itself was busy.
+    const expire = () => (this.timer = setTimeout(() => this.become("waiting"), 200));
+    this.timer = setTimeout(expire, PATIENCE_MILLISECONDS);
+  }
+
+  /** The answer, or undefined if the server is gone. */
+  async get(route, parameters = {}) {
+    if (!this.pending++) this.restartTimer();
+    let answer;
+    try {
+      const response = await fetch(`data/${route}?${new URLSearchParams(parameters)}`);
+      const isJson = response.headers.get("content-type")?.includes("json");
+      const failure = { error: `The server answered with error ${response.status}.` };
+      answer = isJson ? await response.json() : failure;
+    } catch {
+      // The state says so.
+    }
+    this.pending--;
+    this.become(answer === undefined ? "lost" : "live");
+    this.restartTimer();
+    return answer;
+  }
+}
+
+function liveSource() {
+  const connection = new Connection();
+  const newest = new Map();
+  const lastKnown = new Map();
+  const batches = new Map();
+
+  /** Questions that differ only in the run, and come at once, share a request. */
+  async function getTogether(route, name, parameters) {
+    const question = JSON.stringify([route, parameters]);
+    if (!(batches.get(question)?.names.length < RUNS_IN_A_REQUEST)) {
+      const names = [];
+      const answers = Promise.resolve().then(() => {
+        batches.delete(question);
+        const runs = names.map((one) => ["run", one]);
+        return connection.get(`each/${route}`, [...Object.entries(parameters), ...runs]);
+      });
+      batches.set(question, { names, answers });
+    }
+    const { names, answers } = batches.get(question);
+    const place = names.push(name) - 1;
+    const all = await answers;
+    return Array.isArray(all) ? all[place] : all;
   }
 
   return {
     live: true,
-    runs: () => get("runs"),
-    ask(route, run, parameters = {}) {
+    connection,
+    runs: () => connection.get("runs"),
+    /** During an outage it gives the last answer about that run, or `{error, unanswered}`. */
+    async ask(route, run, parameters = {}) {
       const topic = JSON.stringify([route, run.name, parameters.key]);
       const version = JSON.stringify([run.stamp, run.state, parameters]);
+      const { first, last, ...subject } = parameters;
+      const about = JSON.stringify([route, run.name, subject]);
       if (newest.get(topic)?.version !== version) {
-        const answer = get(route, { run: run.name, ...parameters }).catch(() => {
-          newest.delete(topic);
-          return { error: "The server does not answer." };
+        const request = ASKED_TOGETHER.includes(route)
+          ? getTogether(route, run.name, parameters)
+          : connection.get(route, { run: run.name, ...parameters });
+        newest.set(topic, { version, request });
+        request.then((answer) => {
+          if (answer === undefined) newest.delete(topic);
+          // The whole of a curve serves for any zoom.
+          else if (first === undefined || !lastKnown.has(about)) lastKnown.set(about, answer);
         });
-        newest.set(topic, { version, answer });
       }
-      return newest.get(topic).answer;
+      return (
+        (await Promise.race([newest.get(topic).request, connection.outage])) ??
+        lastKnown.get(about) ?? { error: "The server does not answer.", unanswered: true }
+      );
     },
   };
 }
