@@ -28,6 +28,7 @@ _HOMES = {
     "_log.history": ["open_run"],
     "_api.fitting": ["fit", "make_loop"],
     "_api.inference": ["evaluate", "predict"],
+    "_api.range_test": ["find_lr"],
     "_algorithms.base": ["Algorithm"],
     "_checkpoint.weights": ["load_weights"],
     "_algorithms.gradient_descent": ["GradientDescent"],
@@ -49,6 +50,7 @@ if typing.TYPE_CHECKING:
     from stoker._api.fitting import make_loop as make_loop
     from stoker._api.inference import evaluate as evaluate
     from stoker._api.inference import predict as predict
+    from stoker._api.range_test import find_lr as find_lr
     from stoker._checkpoint.weights import load_weights as load_weights
     from stoker._diagnostics.aggregator import Aggregator as Aggregator
     from stoker._diagnostics.diagnostic import Diagnostic as Diagnostic

@@ -24,7 +24,7 @@ _MAX_COPIED_ELEMENTS = 2**24
 
 
 class Fork:
-    """The update within a sandbox, on one micro-batch a step. Change its settings freely.
+    """The update within a sandbox. Change its settings freely.
 
     Args:
         is_copied: all that can be reached has a copy, so only the first passes need watching.
@@ -84,7 +84,7 @@ class Fork:
 
     def _own_step(self, batch: Any) -> float:
         batch = trees.clone(batch)
-        is_grouped = self.updater.accumulate > 1
+        is_grouped = self.updater.accumulate > 1 and type(batch) is not BatchGroup
         return float(self._algorithm.process_batch(BatchGroup([batch]) if is_grouped else batch)[0])
 
     def _pass(self, kind: str) -> contextlib.AbstractContextManager[Any]:
@@ -108,10 +108,12 @@ def updater_to_fork(patient: Patient) -> Updater:
 
 
 @contextlib.contextmanager
-def forked(patient: Patient, optimizer: Optimizer | None = None) -> Iterator[Fork]:
-    """`optimizer` takes the place of the run's own."""
+def forked(
+    patient: Patient, optimizer: Optimizer | None = None, *, whole_batches: bool = False
+) -> Iterator[Fork]:
+    """`optimizer` takes the place of the run's own. Steps get a micro-batch, or `whole_batches`."""
     updater = updater_to_fork(patient)
-    forward = updater.forward.eager().unsplit()
+    forward = updater.forward.eager() if whole_batches else updater.forward.eager().unsplit()
     with patient.sandbox(weights=True) as guard, updater.probing(forward, optimizer=optimizer):
         elements = sum(place.value.numel() for place in guard.tensors)
         # A large model is slowed little by the watch, and only the watch can refuse a collective.
