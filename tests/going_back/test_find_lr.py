@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 import pytest
-import toys
 import torch
+import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import launching

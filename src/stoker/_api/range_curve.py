@@ -65,7 +65,9 @@ class RangeTest:
         figure = import_extra("plotly.graph_objects", "view", "plot()").Figure()
         rates, smoothed = self.rates[: len(self._smoothed)], self._smoothed
         line = {"color": "#3b74e8"}
-        figure.add_scatter(x=rates, y=self.losses[: len(rates)], name="loss", line=line, opacity=0.3)
+        figure.add_scatter(
+            x=rates, y=self.losses[: len(rates)], name="loss", line=line, opacity=0.3
+        )
         figure.add_scatter(x=rates, y=smoothed, name="smoothed", line=line)
         if self.suggestion:
             loss = np.interp(math.log(self.suggestion), np.log(rates), smoothed)

@@ -87,7 +87,9 @@ def _require_rate_to_tune(algorithm: Algorithm) -> None:
         )
 
 
-def _losses(algorithm: Algorithm, train: Any, rates: Iterable[float], world_size: int) -> list[float]:
+def _losses(
+    algorithm: Algorithm, train: Any, rates: Iterable[float], world_size: int
+) -> list[float]:
     """One rank makes the update of all, so it runs their batch in as many parts."""
     patient = Patient(algorithm, train)
     updater, is_cut = updater_to_fork(patient), has_distributed_sampler(train)

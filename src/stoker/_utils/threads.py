@@ -3,11 +3,14 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-def in_thread(work: Callable[[], None], name: str) -> Future[None]:
+def in_thread(work: Callable[[], T], name: str) -> Future[T]:
     """An executor takes no work once the main thread has ended, and a run may be in another."""
-    outcome: Future[None] = Future()
+    outcome: Future[T] = Future()
 
     def run() -> None:
         try:
