@@ -26,6 +26,7 @@ _HOMES = {
     "_run.findings": ["Finding"],
     "_log.log": ["Log"],
     "_log.history": ["open_run"],
+    "_log.annotating": ["annotate"],
     "_api.fitting": ["fit", "make_loop"],
     "_api.inference": ["evaluate", "predict"],
     "_api.range_test": ["find_lr"],
@@ -60,6 +61,7 @@ if typing.TYPE_CHECKING:
     from stoker._errors import RunFolderError as RunFolderError
     from stoker._errors import StokerError as StokerError
     from stoker._errors import StokerWarning as StokerWarning
+    from stoker._log.annotating import annotate as annotate
     from stoker._log.history import open_run as open_run
     from stoker._log.log import Log as Log
     from stoker._loop.main_loop import MainLoop as MainLoop

@@ -71,6 +71,8 @@ def test_the_json_shapes_are_fixed(runs, stoker):
         },
         "settings": {"rate": 0.1, "net.depth": 2, "net.kind": "mlp"},
         "finding_counts": {"error": 0, "warning": 1, "note": 0},
+        "tags": [],
+        "note": "",
     }
     assert second["scores"]["valid/loss"]["last"] == "NaN"
     compared = stoker("compare", "runs", "--json").json

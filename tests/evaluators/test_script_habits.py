@@ -140,7 +140,7 @@ def test_a_value_that_comes_after_the_run_is_a_warning(tmp_path):
 
     late = toys.on(after_last_checkpoint=write("test/early"), close=write("test/closing"))
     log = fit(toys.Echo(), toys.ones(1), epochs=1, extensions=[late], run_dir=tmp_path, **QUIET)
-    with pytest.warns(StokerWarning, match="'test/late' is not saved.*after_last_checkpoint"):
+    with pytest.warns(StokerWarning, match="'test/late' is not saved.*annotate.*after_last_check"):
         log.current_row["test/late"] = 1
     saved = [key for key in open_run(tmp_path).keys() if key.startswith("test/")]  # noqa: SIM118
     assert sorted(saved) == ["test/closing", "test/early"]

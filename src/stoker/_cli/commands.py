@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import stoker
+from stoker._cli import annotate as annotation
 from stoker._cli import script_report
 from stoker._cli.groups import print_groups
 from stoker._cli.listing import print_comparison, print_listing
@@ -16,13 +17,14 @@ from stoker._cli.script_process import examine_script
 from stoker._cli.terminal import say
 from stoker._cli.weights import Source, Which, write_weights
 from stoker._errors import MissingRunError, import_extra, suggest
+from stoker._log.annotating import add_annotation
 from stoker._remote.address import Address, locate
 from stoker._remote.copies import copy_runs, following
 from stoker._reports import summary
 from stoker._reports.groups import group_runs, setting_names
+from stoker._run.annotated import AnnotatedReader
 from stoker._run.catalog import HOW_TO_MAKE_A_RUN, find_runs, name_runs, reading
 from stoker._run.folder import shown
-from stoker._run.stored import FolderReader
 from stoker._text import printable
 
 app = typer.Typer(
@@ -55,6 +57,10 @@ GroupBy = Annotated[
 ]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
 AsFormat = Annotated[Format | None, typer.Option(help="By default, what FILE's extension says.")]
+WithTags = Annotated[
+    list[str] | None,
+    typer.Option("--tag", metavar="TAG", help="Only runs with this tag. If repeated, with all."),
+]
 Host = Annotated[
     str, typer.Option(metavar="ADDRESS", help="Where to listen. There is no password.")
 ]
@@ -80,14 +86,19 @@ def options(
 
 
 @app.command()
-def ls(folder: Folder = None, as_json: AsJson = False) -> None:
+def ls(folder: Folder = None, tags: WithTags = None, as_json: AsJson = False) -> None:
     """List runs: state, progress, last and best scores, and findings."""
     root = _readable(_root(folder))
     summaries = [summary.summarize_folder(name, path) for name, path in find_runs(root).items()]
+    known = {tag for run in summaries for tag in run["tags"]}
+    summaries = [run for run in summaries if set(tags or ()) <= set(run["tags"])]
     if as_json:
         print(summary.to_strict_json(summaries, indent=2))
     elif summaries:
         print_listing(summaries)
+    elif tags:
+        hint = next((suggest(tag, known) for tag in tags if tag not in known), "")
+        say(f"No run in {shown(root)} is tagged {' and '.join(map(repr, tags))}. {hint}".strip())
     else:
         say(f"No runs in {shown(root)}. To record one, give fit() a run_dir:")
         say(f"    {HOW_TO_MAKE_A_RUN}")
@@ -125,6 +136,25 @@ def compare(runs: Runs, group_by: GroupBy = None, as_json: AsJson = False) -> No
 
 
 @app.command()
+def annotate(
+    run: Run,
+    tags: annotation.Tags = None,
+    note: annotation.Note = None,
+    values: annotation.Values = None,
+    step: annotation.Step = None,
+    remove_tags: annotation.OldTags = None,
+    remove_values: annotation.OldValues = None,
+) -> None:
+    """Add tags, a note or late values, such as a test score, to a run."""
+    if note is None and not (tags or values or remove_tags or remove_values):
+        raise typer.BadParameter("Say what to add or remove, as in --tag paper or --note TEXT.")
+    late, place = annotation.parse_values(values or ()), _root(run or ".")
+    place = place if isinstance(place, Address) else _one_run(run)
+    add_annotation(place, tags or (), note, late, step, remove_tags or (), remove_values or ())
+    say(f"Annotated {place}")
+
+
+@app.command()
 def export(run: Run, output: Output, format: AsFormat = None) -> None:
     """Write a run's whole history as a table: a row for each step, a column for each key."""
     from stoker._reports.export import export_run
@@ -135,7 +165,7 @@ def export(run: Run, output: Output, format: AsFormat = None) -> None:
             f"FILE does not end in {', '.join(_FORMAT_OF_SUFFIX)}, so name its format.",
             param_hint="--format",
         )
-    export_run(FolderReader(_one_run(run)), output, chosen)
+    export_run(AnnotatedReader(_one_run(run)), output, chosen)
     say(f"Wrote {output}")
 
 

@@ -12,7 +12,7 @@ from stoker._cli.terminal import Column, text
 from stoker._reports.summary import Summary, all_scores, score_text, setting_text
 from stoker._text import printable
 
-_SCORES_LISTED = 2
+_SCORES_LISTED, _LATE_VALUES_LISTED = 2, 4
 
 
 def print_listing(runs: Sequence[Summary]) -> None:
@@ -28,16 +28,18 @@ def print_listing(runs: Sequence[Summary]) -> None:
         Column("time", [terminal.duration_text(run["seconds"]) for run in runs], right=True),
     ]
     scores = [_score_columns(runs, key) for key in _leading_scores(runs)]
-    findings = [Column("findings", [_findings(run) for run in runs])]
+    findings = [Column("findings", [_findings(run) for run in runs]), *_tags(runs)]
+    notes = [text(run["note"].partition("\n")[0], limit=40) for run in runs]
+    remarks = [Column("note", notes)] if any(notes) else []
 
     def columns() -> list[Column]:
         return [*lead, *counts, *(column for pair in scores for column in pair), *findings]
 
     # A narrow terminal loses the least telling columns first.
-    for spare, least in ((counts, 2), (counts, 1), (scores, 1), (counts, 0)):
-        if console.is_terminal and terminal.table_width(columns()) > console.width:
+    for spare, least in ((remarks, 0), (counts, 2), (counts, 1), (scores, 1), (counts, 0)):
+        if console.is_terminal and terminal.table_width(columns() + remarks) > console.width:
             del spare[least:]
-    terminal.print_table(console, columns())
+    terminal.print_table(console, columns() + remarks)
     print_damage(console, runs)
 
 
@@ -51,7 +53,7 @@ def print_comparison(runs: Sequence[Summary], differing: Sequence[str]) -> None:
         columns += _score_columns(runs, key)[: 1 if last_only else 2]
     columns.append(Column("step", [text(score_text(run["step"])) for run in runs], right=True))
     columns.append(Column("state", [terminal.state_text(run) for run in runs]))
-    terminal.print_table(console, columns)
+    terminal.print_table(console, columns + _tags(runs))
     if not differing and len(runs) > 1:
         console.print(Text("\nNo recorded setting differs. fit(config=...) records more.", "dim"))
     print_damage(console, runs)
@@ -67,13 +69,15 @@ def _leading_scores(runs: Sequence[Summary]) -> list[str]:
     """The scores that most runs have; those of a validation set come before training's."""
     shared = Counter(key for run in runs for key in run["scores"])
     keys = sorted(all_scores(runs), key=lambda key: -shared[key])
+    late = [key for key in keys if any("late_step" in run["scores"].get(key, ()) for run in runs)]
+    keys = [key for key in keys if key not in late]
     held_out = [key for key in keys if not key.startswith("train/")]
     # Training's loss is added if some run would show nothing otherwise.
     chosen = held_out[:_SCORES_LISTED] or keys[:_SCORES_LISTED]
     blank = [run for run in runs if not set(chosen) & set(run["scores"])]
     if any("train/loss" in run["scores"] for run in blank):
         chosen.append("train/loss")
-    return chosen
+    return chosen + late[:_LATE_VALUES_LISTED]
 
 
 def _score_columns(runs: Sequence[Summary], key: str) -> list[Column]:
@@ -89,7 +93,14 @@ def _score_columns(runs: Sequence[Summary], key: str) -> list[Column]:
         text(score_text(best), "bold green" if best == top and len(ranked) > 1 else "")
         for best in (score.get("best") for score in scores)
     ]
+    if all("late_step" in score and score["last"] == score["best"] for score in scores if score):
+        return [Column(last.heading, cells, right=True)]
     return [last, Column("best", cells, right=True)]
+
+
+def _tags(runs: Sequence[Summary]) -> list[Column]:
+    cells = [text(", ".join(run["tags"]), "magenta", limit=40) for run in runs]
+    return [Column("tags", cells)] if any(cells) else []
 
 
 def _findings(run: Summary) -> Text:

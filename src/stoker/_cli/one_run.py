@@ -26,6 +26,7 @@ def print_run(run: Summary, reader: RunReader) -> None:
     console = terminal.make_console()
     with console:  # Buffer the output, so that damage found on the way leaves no half page.
         _print_heading(console, run)
+        _print_annotations(console, run)
         _print_findings(console, run["findings"])
         _print_config(console, run)
         _print_epochs(console, run)
@@ -57,6 +58,17 @@ def _print_heading(console: Console, run: Summary) -> None:
         console.print(text(f"Stopped: {run['stop_reason']}"))
     if error := unexplained(run["error"], run["findings"]):
         console.print(Text(printable(error, lines=True), "red"))
+
+
+def _print_annotations(console: Console, run: Summary) -> None:
+    if run["tags"]:
+        console.print(Text("Tags: ") + text(", ".join(run["tags"]), "magenta"))
+    if run["note"]:
+        console.print(Text(f"Note: {printable(run['note'], lines=True)}"))
+    for key, score in run["scores"].items():
+        if "late_step" in score:
+            value = score_text(score["last"])
+            console.print(text(f"Added for step {score['late_step']:,}: {key} = {value}"))
 
 
 def _print_findings(console: Console, findings: Iterable[Summary]) -> None:

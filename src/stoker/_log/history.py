@@ -10,10 +10,10 @@ from stoker._remote.copies import RemoteReader
 from stoker._reports.atomic_write import FilePath
 from stoker._reports.export import export_run
 from stoker._reports.notebook import curves_figure, summary_html
+from stoker._run.annotated import AnnotatedReader
 from stoker._run.findings import Finding
 from stoker._run.folder import shown
 from stoker._run.reader import RunReader, Series
-from stoker._run.stored import FolderReader
 
 if TYPE_CHECKING:
     import pandas
@@ -90,6 +90,16 @@ class StoredRun(History):
 
     run_dir: Path
 
+    @property
+    def tags(self) -> list[str]:
+        """What `annotate` has added, in order."""
+        return self._reader.annotations().tags
+
+    @property
+    def note(self) -> str:
+        """The newest note that `annotate` has given, or `""`."""
+        return self._reader.annotations().note
+
     def __repr__(self) -> str:
         return f"open_run({shown(self.run_dir)!r})"
 
@@ -102,7 +112,7 @@ def open_run(path: str | os.PathLike[str]) -> StoredRun:
         steps, losses = run.series("valid/loss")
     """
     place = locate(path)
-    return StoredRun(FolderReader(place) if isinstance(place, Path) else RemoteReader(place))
+    return StoredRun(AnnotatedReader(place) if isinstance(place, Path) else RemoteReader(place))
 
 
 def reader_of(log: History) -> RunReader:

@@ -33,8 +33,9 @@ class CurrentRow(MutableMapping[str, Any]):
         writer.log(writer.progress.step, {key: value})
         if writer.progress.status["state"] not in ("new", "running") and not self._is_open():
             warn(
-                f"The run has ended, so {key!r} is not saved in {writer.run_dir}. Log it from an "
-                "extension's after_last_checkpoint(), or write it to a file of your own there."
+                f"The run has ended, so {key!r} is not saved in {writer.run_dir}. Add it with "
+                f"stoker.annotate(run_dir, values={{{key!r}: ...}}), or log it from an "
+                "extension's after_last_checkpoint()."
             )
 
     def _is_open(self) -> bool:

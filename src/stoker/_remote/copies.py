@@ -17,11 +17,12 @@ from stoker._errors import MissingRunError, RunFolderError, warn
 from stoker._remote.address import Address
 from stoker._remote.lease import LEASE_FOLDER, is_held
 from stoker._remote.storage import Details, MissingObjectError, Storage
+from stoker._run.annotated import AnnotatedReader
+from stoker._run.annotations import ANNOTATIONS_FOLDER, change_names, changes_in
 from stoker._run.catalog import may_hold_runs
 from stoker._run.claim import mark_as_held
 from stoker._run.folder import stand_in
 from stoker._run.schema import HISTORY_FILE
-from stoker._run.stored import FolderReader
 
 _THREADS = 16
 _REFRESH_SECONDS = 5.0
@@ -29,7 +30,7 @@ _scratch: dict[int, Path] = {}
 _versions: dict[Path, Details] = {}  # What the store said of each history when it was copied.
 
 
-class RemoteReader(FolderReader):
+class RemoteReader(AnnotatedReader):
     """Follows the store, but spends at most a tenth of its time on asking for a newer history."""
 
     def __init__(self, address: Address) -> None:
@@ -146,7 +147,17 @@ def _copy_run(storage: Storage, children: dict[str, Details]) -> bool:
     except MissingObjectError:
         return False
     mark_as_held(file.parent, is_live)
+    _copy_annotations(storage, file.parent, children)
     return True
+
+
+def _copy_annotations(storage: Storage, folder: Path, children: dict[str, Details]) -> None:
+    listed = storage.children(ANNOTATIONS_FOLDER) if ANNOTATIONS_FOLDER in children else ()
+    there, here = set(change_names(listed)), set(changes_in(folder))
+    for name in sorted(there - here):  # Such a file never changes.
+        storage.download(f"{ANNOTATIONS_FOLDER}/{name}", folder / ANNOTATIONS_FOLDER / name)
+    for name in here - there:
+        (folder / ANNOTATIONS_FOLDER / name).unlink(missing_ok=True)
 
 
 def _require_reachable(storage: Storage) -> None:

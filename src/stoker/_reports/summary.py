@@ -38,6 +38,7 @@ def summarize(reader: RunReader) -> Summary:
         "scores": _scores(reader, status.get("best_scores") or {}),
         "settings": _settings(reader),
         "finding_counts": {severity: counts.get(severity, 0) for severity in SEVERITIES},
+        **_tags_and_note(reader),
     }
 
 
@@ -49,6 +50,7 @@ def summarize_folder(name: str, folder: Path) -> Summary:
     except RunFolderError as error:
         summary = _BLANK | {"state": "damaged", "error": str(error), "scores": {}, "settings": {}}
         summary["finding_counts"] = dict.fromkeys(SEVERITIES, 0)
+        summary |= {"tags": [], "note": ""}
     return {"name": name, "path": shown(folder), **summary}
 
 
@@ -68,6 +70,7 @@ def details(reader: RunReader) -> Summary:
             "best_key": kept.get("best_key"),
         },
         "starts": reader.starts(),
+        **_tags_and_note(reader),
     }
 
 
@@ -147,13 +150,20 @@ def to_strict_json(data: Any, indent: int | None = None) -> str:
 
 
 def _scores(reader: RunReader, tracked: Mapping[str, Any]) -> dict[str, Summary]:
-    keys = reader.keys()
+    keys, late = reader.keys(), reader.annotations().values
     scores = {}
-    for key in dict.fromkeys([*score_keys(keys), *(key for key in tracked if key in keys)]):
+    for key in dict.fromkeys([*score_keys(keys), *(key for key in tracked if key in keys), *late]):
         mode = tracked[key]["mode"] if key in tracked else usual_mode(key)
         step, value = (mode and reader.best(key, mode)) or (None, None)
         scores[key] = {"last": reader.last(key), "best": value, "best_step": step, "mode": mode}
+        if key in late:
+            scores[key]["late_step"] = max(late[key])
     return scores
+
+
+def _tags_and_note(reader: RunReader) -> Summary:
+    annotations = reader.annotations()
+    return {"tags": annotations.tags, "note": annotations.note}
 
 
 def _settings(reader: RunReader) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from stoker._errors import MissingRunError, RunFolderError, StokerError
+from stoker._run.annotated import AnnotatedReader
 from stoker._run.schema import CHECKPOINTS_FOLDER, HISTORY_FILE, LOCK_FILE
 from stoker._run.stored import FolderReader
 from stoker._run.values import storable
@@ -71,7 +72,7 @@ def _walk(folder: str, prefix: str) -> Iterator[str]:
 def reading(folder: Path) -> Iterator[FolderReader]:
     """A run for a short burst of questions. Damage of any kind raises `RunFolderError`."""
     try:
-        with closing(FolderReader(folder, holds_connection=True)) as reader:
+        with closing(AnnotatedReader(folder, holds_connection=True)) as reader:
             yield reader
     except StokerError:
         raise

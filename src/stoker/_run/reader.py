@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker._errors import MissingKeyError, suggest
+from stoker._run.annotations import Annotations
 from stoker._run.findings import Finding, with_withdrawals
 from stoker._run.schema import HISTORY_FILE, parse_entry
 from stoker._run.values import VALUE_TYPES, Value
@@ -69,6 +70,10 @@ class RunReader(ABC):
 
     def config(self) -> dict[str, Any]:
         return self.entry("config", {})
+
+    def annotations(self) -> Annotations:
+        """Only an `AnnotatedReader` has any."""
+        return Annotations()
 
     def has_lost_folder(self) -> bool:
         """For a run that trains in this process: whether `run_dir` no longer leads to it."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from stoker._reports import summary
 from stoker._reports.downsample import downsample, downsample_together, sample
+from stoker._run.annotations import ANNOTATIONS_FOLDER
 from stoker._run.catalog import HOW_TO_MAKE_A_RUN
 from stoker._run.keys import chart_rank, charts, layer_of, visible
 from stoker._run.reader import LAST_STEP, RunReader
@@ -103,7 +104,7 @@ def layers_answer(
 
 def _stamps(folder: Path) -> list[tuple[int, int]]:
     stamps = []
-    for name in (HISTORY_FILE, f"{HISTORY_FILE}-wal"):
+    for name in (HISTORY_FILE, f"{HISTORY_FILE}-wal", ANNOTATIONS_FOLDER):
         with suppress(OSError):
             stat = (folder / name).stat()
             stamps.append((stat.st_mtime_ns, stat.st_size))

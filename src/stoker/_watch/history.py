@@ -103,9 +103,8 @@ class WatchedHistory:
         writer, stored = self.writer, LiveReader(RunWriter())
         with suppress(StokerError):  # The writing rank reports it.
             if self._folder:
-                folder = (
-                    RemoteReader(self._address) if self._address else FolderReader(self._folder)
-                )
+                copy = self._address and RemoteReader(self._address).run_dir
+                folder = FolderReader(copy or self._folder)
                 marks = Marks(folder, self._algorithm)
                 step = resuming.choose_step(folder, folder.entry("status"), marks, step)
                 stored = folder if step else stored  # type: ignore[assignment]
