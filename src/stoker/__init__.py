@@ -40,7 +40,7 @@ _HOMES = {
     "evaluation": ["DataParallelPipeline", "Evaluator", "Pipeline"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
-_SUBMODULES = ("doctor", "evaluation", "extensions", "records", "trends")
+_SUBMODULES = ("doctor", "evaluation", "extensions", "media", "records", "trends")
 
 __all__ = sorted(_HOME_OF)
 

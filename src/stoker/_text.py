@@ -39,6 +39,13 @@ def format_number(value: float) -> str:
     return f"{value:.1f}" if 1e3 <= abs(value) < 1e6 else f"{value:.2e}"
 
 
+def format_cell(value: object) -> str:
+    """A cell of a logged table or matrix. Counts are floats there, and get no decimals."""
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.4g}"
+    return "" if value is None else str(value)
+
+
 def format_duration(seconds: float) -> str:
     """`0.42s` for short spans, `3:07` or `1:02:03` for long ones."""
     if seconds < 59.95:

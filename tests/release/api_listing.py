@@ -13,7 +13,7 @@ from stoker._watch.run import WatchedRun
 from stoker.doctor._model_index import ModelIndex
 from stoker.doctor._trace import Trace
 
-MODULES = ["", ".evaluation", ".extensions", ".doctor", ".records", ".trends"]
+MODULES = ["", ".evaluation", ".extensions", ".doctor", ".media", ".records", ".trends"]
 MADE_BY_STOKER = ("Log", "NonFiniteError", "Patient", "Report")  # their constructors are private
 REACHED = {"Patient": {"trace": Trace, "index": ModelIndex}}  # Users get these, but import neither.
 GIVEN_BY = {StoredRun: "open_run", WatchedRun: "watch"}

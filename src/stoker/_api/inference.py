@@ -33,7 +33,7 @@ def evaluate(
     metrics: Any = None,
     shard: str | bool = "auto",
     local: bool = False,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """The means over `data`, in eval mode: `"loss"`, `"metric/accuracy"` and so on.
 
     Under `torchrun`, every process must call it; they share the work and get the same result.

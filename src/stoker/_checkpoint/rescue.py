@@ -8,7 +8,7 @@ from pathlib import Path
 from stoker._checkpoint.store import SHARDS, CheckpointStore, Snapshot
 from stoker._errors import RunFolderError
 from stoker._run.schema import HISTORY_FILE
-from stoker._run.writer import RunWriter
+from stoker._run.writer import LiveReader, RunWriter
 
 
 class Rescue:
@@ -31,6 +31,8 @@ class Rescue:
             with suppress(OSError):
                 (place / HISTORY_FILE).write_bytes(writer.image())
                 outcome += " To train on, make that folder the run_dir."
+                if lost := writer.files.copy(LiveReader(writer).media_files(), place):
+                    outcome += f" Of its media files, {len(lost):,} are lost."
         problem = str(error).partition("\n")[0]  # An earlier outcome may follow it.
         error.args = (f"{problem}\n{outcome}",)
 

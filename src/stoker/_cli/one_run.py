@@ -7,12 +7,20 @@ from rich.padding import Padding
 from rich.text import Text
 
 from stoker._cli import terminal
+from stoker._cli.media import print_media
 from stoker._cli.plot import Mark, Trace, plot
 from stoker._cli.profile import print_profile
 from stoker._cli.terminal import Column, text
 from stoker._reports.downsample import downsample
-from stoker._reports.summary import Summary, resumes, score_text, setting_text, unexplained
-from stoker._run.keys import charts
+from stoker._reports.summary import (
+    Summary,
+    resumes,
+    score_text,
+    setting_text,
+    shown_scores,
+    unexplained,
+)
+from stoker._run.keys import charts, visible
 from stoker._run.reader import RunReader
 from stoker._run.values import flatten
 from stoker._text import format_duration, printable
@@ -31,6 +39,9 @@ def print_run(run: Summary, reader: RunReader) -> None:
         _print_config(console, run)
         _print_epochs(console, run)
         _print_plot(console, run, reader)
+        if media := visible(reader.media_keys()):
+            _section(console, "Media")
+            print_media(console, reader, media)
         _print_time(console, run["time"])
         if run["profiler"]:
             _section(console, "Profile")
@@ -95,7 +106,7 @@ def _print_config(console: Console, run: Summary) -> None:
 
 
 def _print_epochs(console: Console, run: Summary) -> None:
-    rows, scores = run["epochs"], run["scores"]
+    rows, scores = run["epochs"], shown_scores(run)
     if not rows:
         return
     _section(console, "Epochs")

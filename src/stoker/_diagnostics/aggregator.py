@@ -14,9 +14,12 @@ from stoker._diagnostics.diagnostic import (
     as_diagnostic,
     checked_weight,
     leaves_of,
+    media_of,
     weight_of,
+    with_media,
 )
 from stoker._errors import InvalidValueError
+from stoker._media.base import Media
 from stoker._utils.devices import widest_float
 
 
@@ -37,19 +40,22 @@ class Aggregator:
 
     def __init__(self) -> None:
         self._sums = WeightedSums()
+        self._media: dict[tuple[str, str], Media] = {}
 
     def initialize(self) -> None:
         """Forget everything."""
-        self._sums = WeightedSums()
+        self._sums, self._media = WeightedSums(), {}
 
     def update(self, diagnostic: Mapping[str, Any], weight: Weight = 1) -> None:
         """Add one batch's `Diagnostic`, or a dict of that form."""
+        diagnostic = as_diagnostic(diagnostic)
         self._sums.add(diagnostic, weight)
+        self._media = media_of(diagnostic) | self._media
 
     @property
     def data(self) -> Diagnostic:
         """A fresh `Diagnostic` of the means so far."""
-        return self._sums.means()
+        return with_media(self._sums.means(), self._media)
 
 
 class WeightedSums(dict[tuple[str, str], tuple[Tensor, Weight]]):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker._errors import InvalidTypeError, InvalidValueError
+from stoker._media.base import Media
 from stoker._utils.devices import dtype_on, to_floats, widest_float
 
 Weight = float | Tensor
@@ -100,14 +101,15 @@ def weight_of(group: str, leaf: Leaf, batch_weight: Weight) -> Weight:
     return 1 if group == INFO else batch_weight
 
 
-class _Group(dict[str, Leaf]):
+class _Group(dict[str, Leaf | Media]):
     """The values of one group. What is added later is checked and detached too."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if not isinstance(name, str):
             raise InvalidTypeError(f"A diagnostic's names are strings, not {name!r}.")
         if value is not None:
-            leaf = value if isinstance(value, Mean) else _to_tensor(value, f"The value {name!r}")
+            is_ready = isinstance(value, (Mean, Media))
+            leaf = value if is_ready else _to_tensor(value, f"The value {name!r}")
             super().__setitem__(name, leaf)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
@@ -119,7 +121,8 @@ class Diagnostic(MutableMapping[str, Any]):
     """Values to record, in two levels: group → name → value.
 
     A value is a number, list, NumPy array, tensor or `Mean`; `None` is skipped. Values are held as
-    detached tensors. One with a first dimension holds a value for each example.
+    detached tensors. One with a first dimension holds a value for each example. A value of
+    `stoker.media` is never averaged: of several batches, the first one's is kept.
 
     Example:
         Diagnostic({"loss": {"nll": [45.0, 58.0]}, "info": {"batch_size": 2}})
@@ -161,8 +164,9 @@ class Diagnostic(MutableMapping[str, Any]):
     def __or__(self, other: Mapping[str, Any]) -> "Diagnostic":
         """Both one's values and the other's, group by group."""
         joined = Diagnostic(self)
-        for group, name, leaf in leaves_of(as_diagnostic(other)):
-            joined.setdefault(group)[name] = leaf
+        for group, leaves in as_diagnostic(other).items():
+            for name, leaf in leaves.items():
+                joined.setdefault(group)[name] = leaf
         return joined
 
     def __delitem__(self, group: str) -> None:
@@ -187,7 +191,8 @@ class Diagnostic(MutableMapping[str, Any]):
             return leaf.tolist()
 
         def plain(diagnostic: Diagnostic) -> dict[tuple[str, str], Any]:
-            return {(group, name): to_python(leaf) for group, name, leaf in leaves_of(diagnostic)}
+            numbers = {(group, name): to_python(x) for group, name, x in leaves_of(diagnostic)}
+            return numbers | media_of(diagnostic)
 
         return plain(self) == plain(other) if isinstance(other, Diagnostic) else NotImplemented
 
@@ -199,13 +204,34 @@ class Diagnostic(MutableMapping[str, Any]):
         return copy
 
     def log(self, writer: Any, global_step: int) -> None:
-        """Write each value's mean to a TensorBoard `SummaryWriter` as `group/name`."""
+        """Write each mean, but no media, to a TensorBoard `SummaryWriter` as `group/name`."""
         for key, value in means_of(self).items():
             writer.add_scalar(key, value, global_step)
 
 
 def leaves_of(diagnostic: Diagnostic) -> list[tuple[str, str, Leaf]]:
-    return [(group, name, leaf) for group in diagnostic for name, leaf in diagnostic[group].items()]
+    """Its numbers."""
+    return [
+        (group, name, leaf)
+        for group in diagnostic
+        for name, leaf in diagnostic[group].items()
+        if not isinstance(leaf, Media)
+    ]
+
+
+def media_of(diagnostic: Diagnostic) -> dict[tuple[str, str], Media]:
+    return {
+        (group, name): leaf
+        for group in diagnostic
+        for name, leaf in diagnostic[group].items()
+        if isinstance(leaf, Media)
+    }
+
+
+def with_media(diagnostic: Diagnostic, media: Mapping[tuple[str, str], Media]) -> Diagnostic:
+    for (group, name), value in media.items():
+        diagnostic.setdefault(group)[name] = value
+    return diagnostic
 
 
 def means_of(diagnostic: Diagnostic) -> dict[str, float]:

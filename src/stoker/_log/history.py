@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stoker._errors import InvalidTypeError, import_extra
+from stoker._media.base import is_reference
 from stoker._remote.address import locate
 from stoker._remote.copies import RemoteReader
 from stoker._reports.atomic_write import FilePath
@@ -52,11 +53,21 @@ class History:
 
     def last(self, key: str) -> Any:
         """The newest value of `key`."""
-        return self._reader.last(key)
+        return self._reader.files().value(self._reader.last(key))
 
     def series(self, key: str) -> Series:
         """Every value of `key`, with its step."""
-        return self._reader.series(key)
+        series = self._reader.series(key)
+        if series.values.dtype == object and any(map(is_reference, series.values)):
+            series.values[:] = list(map(self._reader.files().value, series.values))
+        return series
+
+    def media(self, key: str) -> list[tuple[int, Any]]:
+        """Each `(step, value)` of an image or other `stoker.media` value, or of a matrix metric.
+
+        A value reads its file when its `data` is first used.
+        """
+        return self._reader.media(key)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A table with a row for each step and a column for each key."""

@@ -10,7 +10,7 @@ from typing import Any
 from stoker._algorithms.step import StepResult
 from stoker._algorithms.step_runner import SKIPPED
 from stoker._diagnostics.deferred import Deferred, OnHost, is_unread, work_out
-from stoker._diagnostics.diagnostic import INFO, leaves_of, mean_of, weight_of
+from stoker._diagnostics.diagnostic import INFO, leaves_of, mean_of, media_of, weight_of
 from stoker._parallel import ranks
 from stoker._run.writer import Row, RunWriter
 from stoker._utils.devices import to_floats
@@ -62,6 +62,8 @@ class Recorder:
         if deferred is None and weight is not None:
             for group, name, leaf in leaves_of(diagnostic):
                 values[f"{group}/{name}"] = (mean_of(leaf), weight_of(group, leaf, weight))
+            for (group, name), value in media_of(diagnostic).items():
+                self._writer.log(step, {f"batch/{group}/{name}": value})
         self._waiting.append((step, values, deferred, scalars))
 
     def is_flush_due(self) -> bool:

@@ -12,6 +12,7 @@ from stoker._errors import RunFolderError
 from stoker._loop.dispatcher import BETWEEN_STEPS, Dispatcher, Failure, is_built_in, only_reports
 from stoker._loop.roll_call import RollCall
 from stoker._loop.witness import Witness
+from stoker._media.base import with_references
 from stoker._parallel import ranks
 from stoker._run.writer import RunWriter
 
@@ -61,6 +62,9 @@ class Recovery:
             callback, args, done = self._unfinished.pop(0)
             if callback == "after_training":  # The limit may have been raised since.
                 self._done_at_end = {self._progress.step: done}
+            elif callback == "on_row":
+                row = self._writer.files.values(args[1])
+                self._dispatcher.call(callback, args[0], row, done=done)
             else:
                 self._dispatcher.call(callback, *args, done=done)
 
@@ -172,14 +176,18 @@ class Recovery:
     @contextmanager
     def _owing(self, failures: list[Failure]) -> Iterator[None]:
         calls: list[Any] = [
-            [callback, args if _is_plain(args) else [None], done]
+            [callback, args if callback == "on_row" or _is_plain(args) else [None], done]
             for callback, args, done in (failure[:3] for failure in failures)
             if callback != "on_interrupt"
         ]
         rows = [call for call in calls if call[0] == "on_row"]
         rows += [["on_row", row, []] for row in self._dispatcher.waiting_rows]
         # The current row is open again after a resume, and is delivered in its turn.
-        self._unfinished = [call for call in rows if call[1][0] < self._progress.step]
+        self._unfinished = [
+            [callback, (step, with_references(row)), done]
+            for callback, (step, row), done in rows
+            if step < self._progress.step
+        ]
         self._unfinished += [call for call in calls if call[0] != "on_row"]
         try:
             yield

@@ -15,6 +15,7 @@ from stoker._loop.extension import TrainingExtension, declared
 from stoker._loop.recorder import Recorder
 from stoker._loop.rng_isolation import RngIsolation
 from stoker._loop.triggers import Condition, SimpleExtension
+from stoker._media.base import with_references
 from stoker._parallel import ranks
 from stoker._run.writer import LiveReader, RunWriter
 from stoker._utils.stateful import Accessor, Stateful, warn_of_lost_state, warn_of_other_keys
@@ -35,7 +36,7 @@ class LoopState:
         progress = self.writer.progress
         return {
             "status": progress.status,
-            "row": dict(self.writer.row(progress.step)),
+            "row": with_references(self.writer.row(progress.step)),
             "sums": self.recorder.sums,
             "findings": len(LiveReader(self.writer).finding_rows()),
             "delivered": self.recorder.delivered,

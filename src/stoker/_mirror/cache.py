@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from stoker._checkpoint.remote import MANIFEST_FILE
 from stoker._checkpoint.store import CheckpointStore, folder_name
 from stoker._errors import RunFolderError, warn
+from stoker._media.base import is_file_name
 from stoker._remote.address import Address
 from stoker._remote.copies import RemoteReader, scratch_folder
 from stoker._remote.storage import StorageError
@@ -125,11 +126,17 @@ class Cache:
         """Links are left out, as they may lead to a whole data set."""
         files = (Path(at, name) for at, _, names in os.walk(self.folder) for name in names)
         plain = (file for file in files if file.is_file() and not file.is_symlink())
-        return sorted(filter(is_extra, (x.relative_to(self.folder).as_posix() for x in plain)))
+        names = (file.relative_to(self.folder).as_posix() for file in plain)
+        return sorted(name for name in names if is_extra(name) and not is_file_name(name))
 
     def sent_extras(self) -> set[str]:
         with self._lock:
-            return set(filter(is_extra, self._sent))
+            return {name for name in self._sent if is_extra(name) and not is_file_name(name)}
+
+    def sent_media(self) -> set[str]:
+        """These go with the history, which names them."""
+        with self._lock:
+            return set(filter(is_file_name, self._sent))
 
     def stamp(self, name: str) -> Stamp | None:
         with suppress(FileNotFoundError):

@@ -13,8 +13,10 @@ from typing import Any
 
 from stoker._checkpoint.remote import MANIFEST_FILE, RemoteCheckpoints, best_step
 from stoker._checkpoint.store import CheckpointStore, DamagedCheckpointError, folder_name
+from stoker._media.base import is_file_name
 from stoker._mirror.cache import Cache, Contents, is_extra, manifest_name
 from stoker._remote.storage import ForbiddenError, Storage, StorageError
+from stoker._run.media_files import LostMediaError
 from stoker._run.schema import HISTORY_FILE, NEWER_FILE
 from stoker._run.writer import RunWriter
 
@@ -53,6 +55,8 @@ class Transfers:
         if not cache.is_current(store):
             cache.clear(store)
             wanted += [*(self._journals if author is None else ()), HISTORY_FILE]
+        for name in cache.sent_media().symmetric_difference(filter(is_file_name, names)):
+            cache.note_sent(name, [] if name in names else None)  # A kill leaves the ledger behind.
         if HISTORY_FILE not in names:
             return
         before = self._local.steps()
@@ -69,14 +73,21 @@ class Transfers:
 
     def upload_history(self) -> None:
         with self._history_lock:  # An older image must not overtake a newer one.
+            files = self._writer.files
+            unused = self._cache.sent_media() - files.names()
             image = self._writer.image()
             if lost := self._writer.loss():  # Then the image may lack rows.
                 raise lost
+            for name in sorted((used := files.names()) - self._cache.sent_media()):
+                with suppress(LostMediaError):  # A rollback may have deleted it meanwhile.
+                    self._storage.write(name, files.read(name))
+                    self._cache.note_sent(name, [])
             if (checksum := hashlib.sha256(image).digest()) != self._history_checksum:
                 self._storage.write(HISTORY_FILE, image)
                 self._history_checksum = checksum
                 self._cache.note_sent(HISTORY_FILE, [])
                 self._save_ledger()
+            self._delete(unused - used)
             with suppress(ForbiddenError):
                 while self._journals:
                     self._storage.delete(self._journals[-1])
@@ -159,13 +170,18 @@ class Transfers:
                 cache.note_sent(name, stamp)
         if lost := self._writer.loss():  # A deleted cache must not empty the store.
             raise lost
-        for name in (gone := cache.sent_extras() - set(names)):
+        self._delete(cache.sent_extras() - set(names))
+        if changes:
+            self._save_ledger()
+
+    def _delete(self, names: Collection[str]) -> None:
+        for name in names:
             try:
                 self._storage.delete(name)
-                cache.note_sent(name, None)
+                self._cache.note_sent(name, None)
             except StorageError as error:
                 self.undeleted = error
-        if changes or gone:
+        if names:
             self._save_ledger()
 
     def _prune(self) -> None:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -22,6 +22,7 @@ from stoker._run.annotations import ANNOTATIONS_FOLDER, change_names, changes_in
 from stoker._run.catalog import may_hold_runs
 from stoker._run.claim import mark_as_held
 from stoker._run.folder import stand_in
+from stoker._run.media_files import fetch_with
 from stoker._run.schema import HISTORY_FILE
 
 _THREADS = 16
@@ -148,6 +149,12 @@ def _copy_run(storage: Storage, children: dict[str, Details]) -> bool:
         return False
     mark_as_held(file.parent, is_live)
     _copy_annotations(storage, file.parent, children)
+
+    def download(name: str, target: Path) -> None:
+        with suppress(MissingObjectError):  # The reader says which file is missing.
+            storage.download(name, target)
+
+    fetch_with(file.parent, download)
     return True
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stoker._errors import import_extra, require_choice
+from stoker._errors import RunFolderError, import_extra, require_choice, warn
+from stoker._media.base import MEDIA_FOLDER, file_named_in, is_reference
 from stoker._reports.archive import add_table
 from stoker._reports.atomic_write import FilePath, file_path, replacing
 from stoker._reports.spreadsheet import csv_line, write_csv
@@ -20,11 +21,20 @@ _CELLS_PER_PIECE = 500_000
 def export_run(reader: RunReader, path: FilePath, format: str) -> None:
     """Write every value of a run. If that fails, a file already at `path` stays as it was.
 
-    "hdf5" adds the table to an archive, as `<parent folder>/<run folder>/history`.
+    "hdf5" adds the table to an archive, as `<parent folder>/<run folder>/history`. Media files
+    go into `media` beside `path`, so that a cell is the path to its file from the table.
     """
     require_choice("format", format, FORMATS)
     write = {"csv": _write_csv, "parquet": _write_parquet, "hdf5": _write_hdf5}[format]
-    write(_Table(reader), file_path(path))
+    write(table := _Table(reader), file := file_path(path))
+    try:
+        lost = reader.files().copy(sorted(table.files), file.parent)
+    except OSError as error:
+        raise RunFolderError(
+            f"Wrote {file}, but cannot copy its files to {file.parent / MEDIA_FOLDER}: {error}"
+        ) from error
+    if lost:
+        warn(f"{file} names {len(lost):,} media files that the run has lost, such as {lost[0]}.")
 
 
 class _Table:
@@ -32,6 +42,7 @@ class _Table:
 
     def __init__(self, reader: RunReader) -> None:
         self.run_dir, self._reader = reader.run_dir, reader
+        self.files: set[str] = set()
         keys = reader.keys()
         spare = "step"
         while spare in keys:
@@ -49,6 +60,8 @@ class _Table:
                 if column := self._column_of.get(key):
                     if step not in rows:
                         rows[step] = [step, *blank]
+                    if is_reference(value) and (name := file_named_in(value)):
+                        self.files.add(value := name)
                     rows[step][column] = value
             yield [rows[step] for step in sorted(rows)]
 

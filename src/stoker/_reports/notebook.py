@@ -8,8 +8,16 @@ from typing import Any
 
 from stoker._errors import InvalidStateError, InvalidTypeError, import_extra
 from stoker._reports.downsample import downsample
-from stoker._reports.summary import details, resumes, score_text, summarize, unexplained
+from stoker._reports.summary import (
+    details,
+    resumes,
+    score_text,
+    shown_scores,
+    summarize,
+    unexplained,
+)
 from stoker._run.keys import Line, chart_rank, charts
+from stoker._run.matrices import without_cells
 from stoker._run.reader import RunReader
 from stoker._text import format_duration
 
@@ -40,7 +48,7 @@ def summary_html(reader: RunReader) -> str:
         )
     if summary["scores"]:
         parts.append("<table><tr><th></th><th>last</th><th>best</th><th>at step</th></tr>")
-        for key, score in summary["scores"].items():
+        for key, score in shown_scores(summary).items():
             texts = [score_text(score[field]) for field in ("last", "best", "best_step")]
             cells = "".join(f"<td>{escape(text)}</td>" for text in texts)
             parts.append(f'<tr><th style="text-align:left">{escape(key)}</th>{cells}</tr>')
@@ -94,7 +102,7 @@ def _prose(text: str) -> str:
 
 
 def _choose_charts(reader: RunReader, keys: Sequence[str]) -> dict[str, list[Line]]:
-    every = charts(reader.number_keys())
+    every = charts(reader.number_keys() if keys else without_cells(reader.number_keys()))
     if not keys:
         if not every:
             raise InvalidStateError("There is nothing to plot yet: the log has no values.")
@@ -107,6 +115,8 @@ def _choose_charts(reader: RunReader, keys: Sequence[str]) -> dict[str, list[Lin
             raise InvalidTypeError(f"plot() takes keys, as in plot('valid/loss'), not {key!r}.")
         if key in every:
             chosen[key] = list(every[key])
+        elif key in reader.media_keys():
+            raise InvalidTypeError(f"{key!r} holds media, which has no curve. Use media({key!r}).")
         elif isinstance(reader.last(key), str):
             raise InvalidTypeError(f"{key!r} holds text, which has no curve. Use series({key!r}).")
         else:

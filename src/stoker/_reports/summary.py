@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from stoker._errors import RunFolderError
+from stoker._media.base import is_reference
 from stoker._run.catalog import reading
 from stoker._run.findings import SEVERITIES
 from stoker._run.folder import shown
 from stoker._run.keys import score_keys, usual_mode
+from stoker._run.matrices import without_cells
 from stoker._run.progress import Progress
 from stoker._run.reader import RunReader
 from stoker._run.values import flatten
@@ -121,9 +123,15 @@ def differing_settings(summaries: Iterable[Summary]) -> list[str]:
     ]
 
 
+def shown_scores(run: Summary) -> dict[str, Summary]:
+    """Without the cells of a matrix, unless the run follows one."""
+    scores, whole = run["scores"], set(without_cells(run["scores"]))
+    return {key: score for key, score in scores.items() if key in whole or score["mode"]}
+
+
 def all_scores(summaries: Iterable[Summary]) -> list[str]:
     """The score keys of several runs: validation's first, as runs are compared by those."""
-    keys = dict.fromkeys(key for run in summaries for key in run["scores"])
+    keys = dict.fromkeys(key for run in summaries for key in shown_scores(run))
     ordered = dict.fromkeys([*score_keys(keys), *keys])
     return sorted(ordered, key=lambda key: key.startswith("train/"))
 
@@ -153,9 +161,11 @@ def _scores(reader: RunReader, tracked: Mapping[str, Any]) -> dict[str, Summary]
     keys, late = reader.keys(), reader.annotations().values
     scores = {}
     for key in dict.fromkeys([*score_keys(keys), *(key for key in tracked if key in keys), *late]):
+        if is_reference(last := reader.last(key)):
+            continue
         mode = tracked[key]["mode"] if key in tracked else usual_mode(key)
         step, value = (mode and reader.best(key, mode)) or (None, None)
-        scores[key] = {"last": reader.last(key), "best": value, "best_step": step, "mode": mode}
+        scores[key] = {"last": last, "best": value, "best_step": step, "mode": mode}
         if key in late:
             scores[key]["late_step"] = max(late[key])
     return scores

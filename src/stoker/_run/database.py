@@ -16,7 +16,6 @@ from stoker._run.claim import Claim, LostFolderError
 from stoker._run.folder import is_on_local_disk, sqlite_uri, sync
 from stoker._run.image import copy_tables, load_image, to_image
 from stoker._run.outage import FailedWriteError, Outage, when_not_busy
-from stoker._run.values import Value
 
 # SQLite gives up the GIL once a statement, so they are large; it keeps each one that it has
 # compiled, so they come in few sizes.
@@ -65,7 +64,14 @@ class Database:
     goes on in memory, and only `commit` raises.
     """
 
-    def __init__(self, folder: Path | None = None, image: bytes | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path | None = None,
+        image: bytes | None = None,
+        write_files: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`write_files` runs before each commit, so that no durable row names a missing file."""
+        self._write_files = write_files
         self.file = folder / schema.HISTORY_FILE if folder else None
         self.outage = Outage()
         self._lock = threading.RLock()
@@ -157,7 +163,7 @@ class Database:
             raise self._failure
         self._queue.append((sql, parameters))
 
-    def write_rows(self, rows: Iterable[tuple[int, Mapping[str, Value]]]) -> None:
+    def write_rows(self, rows: Iterable[tuple[int, Mapping[str, Any]]]) -> None:
         ids, flat = self._key_ids, list[Any]()
         for step, row in rows:
             for key, value in row.items():
@@ -236,6 +242,7 @@ class Database:
             if self.outage.is_on:
                 self._start_over(self._journal)
             self._apply_queue()
+            self._write_files()
             if self._journal == "wal":
                 values = sum(len(parameters) for _, parameters in self._queue[: self._applied]) // 3
                 pages.limit_wal(self._connection, len(self._key_ids), values)

@@ -11,7 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker._errors import MissingKeyError, suggest
 from stoker._run.annotations import Annotations
+from stoker._media.base import PREFIX, file_named_in
 from stoker._run.findings import Finding, with_withdrawals
+from stoker._run.matrices import matrices, with_matrices
+from stoker._run.media_files import MediaFiles
 from stoker._run.schema import HISTORY_FILE, parse_entry
 from stoker._run.values import VALUE_TYPES, Value
 
@@ -28,6 +31,7 @@ _ALL_IN_RANGE = "FROM keys CROSS JOIN points ON key_id = id WHERE step BETWEEN ?
 # In SQLite text sorts above every number, 9e999 is infinity, and NaN is stored as NULL.
 _FINITE = "value > -9e999 AND value < 9e999"
 _NOT_FINITE = "(value IS NULL OR value IN (9e999, -9e999))"
+_IS_MEDIA = f"(value > '{PREFIX}' AND value < '{PREFIX}~')"
 # CROSS JOIN fixes the order, so that each key and epoch costs one look-up in the index.
 _LAST_IN_EACH_EPOCH = """
 SELECT key, epoch, value FROM keys CROSS JOIN epochs CROSS JOIN points
@@ -74,6 +78,9 @@ class RunReader(ABC):
     def annotations(self) -> Annotations:
         """Only an `AnnotatedReader` has any."""
         return Annotations()
+    def files(self) -> MediaFiles:
+        """It turns the references that other methods give as text into media values."""
+        return MediaFiles(self.run_dir)
 
     def has_lost_folder(self) -> bool:
         """For a run that trains in this process: whether `run_dir` no longer leads to it."""
@@ -118,6 +125,46 @@ class RunReader(ABC):
         kind = "SELECT typeof(value) FROM points WHERE key_id = keys.id ORDER BY step DESC LIMIT 1"
         sql = f"SELECT key FROM keys WHERE ({kind}) != 'text' ORDER BY id"
         return [key for (key,) in self.query(sql)]
+
+    def media_keys(self) -> list[str]:
+        """The keys whose newest value is a media value, and the metrics that are matrices."""
+        newest = f"SELECT {_IS_MEDIA} FROM points WHERE key_id = keys.id ORDER BY step DESC LIMIT 1"
+        stored = [
+            key for (key,) in self.query(f"SELECT key FROM keys WHERE ({newest}) ORDER BY id")
+        ]
+        return [*stored, *matrices(self.keys())]
+
+    def media_steps(self, key: str) -> list[int]:
+        if rows := self.query(f"SELECT step {_OF_KEY} AND {_IS_MEDIA} ORDER BY step", (key,)):
+            return [step for (step,) in rows]
+        return [step for step, _ in self.points(self._cells(key)[-1])]
+
+    def media(self, key: str, first: int = 0, last: int = LAST_STEP) -> list[Point]:
+        """It reads no file."""
+        if self.query(f"SELECT 1 {_OF_KEY} AND {_IS_MEDIA} LIMIT 1", (key,)):
+            sql, files = (
+                f"SELECT step, value {_IN_RANGE} AND {_IS_MEDIA} ORDER BY step",
+                self.files(),
+            )
+            return [(step, files.value(text)) for step, text in self.query(sql, (key, first, last))]
+        self._cells(key)
+        rows: dict[int, dict[str, Any]] = {}
+        sql = f"SELECT key, step, value {_ALL_IN_RANGE} AND key > ? AND key < ?"
+        for cell, step, value in self.query(sql, (first, last, f"{key}/", f"{key}0")):
+            rows.setdefault(step, {})[cell] = _decoded(value)
+        joined = ((step, with_matrices(rows[step])) for step in sorted(rows))
+        return [(step, row[key]) for step, row in joined if key in row]
+
+    def media_files(self, last: int = LAST_STEP) -> set[str]:
+        """The files that the rows up to `last` name. It reads the whole history."""
+        sql = f"SELECT substr(value, -60) FROM points WHERE {_IS_MEDIA} AND step <= ?"
+        return {name for (end,) in self.query(sql, (last,)) if (name := file_named_in(end))}
+
+    def _cells(self, key: str) -> list[str]:
+        if rows := matrices(self.keys()).get(key):
+            return [cell for row in rows for cell in row]
+        hint = "Read it with series()." if key in self.keys() else suggest(key, self.media_keys())
+        raise MissingKeyError(f"The log has no media under {key!r}. {hint}")
 
     def last(self, key: str) -> Any:
         if rows := self.query(f"SELECT value {_OF_KEY} ORDER BY step DESC LIMIT 1", (key,)):

@@ -11,7 +11,8 @@ import re
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from stoker._errors import InvalidTypeError
+from stoker._errors import InvalidTypeError, InvalidValueError
+from stoker._media.base import PREFIX
 from stoker._text import without_credentials
 
 Value = float | int | str
@@ -33,6 +34,11 @@ def to_value(key: str, value: Any) -> Value:
     if type(value) is float:
         return value
     if isinstance(value, str):
+        if value.startswith(PREFIX):
+            raise InvalidValueError(
+                f"The text for {key!r} begins with {PREFIX}, which marks a media value in the "
+                "history. Put a space before it."
+            )
         return storable(value)
     shape = getattr(value, "shape", None)
     if shape is not None and math.prod(shape) == 1:
@@ -44,7 +50,8 @@ def to_value(key: str, value: Any) -> Value:
     what = f"an array of shape {tuple(shape)}" if shape else f"a {type(value).__name__}"
     raise InvalidTypeError(
         f"The log holds numbers and strings, but {key!r} was given {what}. "
-        "Log a summary such as its mean, or one key for each element."
+        "Log a summary such as its mean, or wrap it in one of stoker.media's Image, Audio, "
+        "Histogram, Matrix and Table."
     )
 
 

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from stoker._errors import InvalidTypeError, RunFolderError, warn
+from stoker._media.base import Media
 from stoker._run.claim import LostFolderError
 from stoker._run.database import Database
 from stoker._run.findings import Finding
+from stoker._run.media_files import MediaFiles
 from stoker._run.outage import FailedWriteError
 from stoker._run.progress import Progress
 from stoker._run.reader import RunReader
@@ -20,7 +22,7 @@ from stoker._run.schema import HISTORY_FILE, parse_entry
 from stoker._run.stored import FolderReader
 from stoker._run.values import Value, storable, to_json, to_plain, to_value
 
-Row = dict[str, Value]
+Row = dict[str, Value | Media]
 
 
 class RunWriter:
@@ -30,6 +32,7 @@ class RunWriter:
 
     Attributes:
         progress: its step is that of the current row, and its status is written with the rows.
+        files: those of its media values.
         lock: hold it to change several open rows, as a thread writes them out meanwhile.
         collect: before rows are read, it adds values that still wait elsewhere, as on a GPU. It
             returns false if it had to leave some waiting.
@@ -40,6 +43,7 @@ class RunWriter:
         self.config = config or {}
         self.progress = Progress()
         self.lock = threading.RLock()
+        self.files = MediaFiles(run_dir)
         self._open_rows: dict[int, Row] = {}
         self._database: Database | None = None
         self.collect: Callable[[], bool] = lambda: True
@@ -51,11 +55,11 @@ class RunWriter:
         # These are what the database has been given, so that nothing unchanged is written again.
         self._written_rows: dict[int, Row] = {}
         self._written_entries: dict[str, str] = {}
-        self._stops_on_loss = False
+        self._stops_on_loss = self._may_have_unused_files = False
 
     def open(self) -> None:
         """Lock the folder for writing. What it holds is not changed yet."""
-        self._use(Database(self.run_dir))
+        self._use(Database(self.run_dir, write_files=self.files.write))
 
     def open_copy(self, image: bytes) -> None:
         """Go on in memory from another writer's `image`, as ranks other than the main one do."""
@@ -89,11 +93,25 @@ class RunWriter:
                 raise InvalidTypeError(
                     f"A key of the log is a name such as 'my/score', not {key!r}."
                 )
-            self.row(step)[storable(key)] = to_value(key, value)
+            key, row = storable(key), self.row(step)
+            if isinstance(value, Media) or isinstance(row.get(key), Media):
+                self._replace(row, key, value)
+            else:
+                row[key] = to_value(key, value)
+
+    def _replace(self, row: Row, key: str, value: Any) -> None:
+        with self.lock:  # A file must not be deleted between its arrival and its row's.
+            if isinstance(value, Media):
+                self.files.add(value)
+            before, row[key] = (
+                row.get(key),
+                value if isinstance(value, Media) else to_value(key, value),
+            )
+            self._may_have_unused_files |= isinstance(before, Media) and before != row[key]
 
     def delete(self, step: int, key: str) -> None:
         with self.lock:
-            del self.row(step)[key]
+            self._may_have_unused_files |= isinstance(self.row(step).pop(key), Media)
             self._written_rows.pop(step, None)
             of_key = "key_id IN (SELECT id FROM keys WHERE key = ?)"
             self._write(f"DELETE FROM points WHERE step = ? AND {of_key}", step, key)
@@ -131,7 +149,8 @@ class RunWriter:
         self._write("DELETE FROM clock WHERE step > ?", step)
         self._write("DELETE FROM epochs WHERE epoch > ?", epochs)
         self._write("DELETE FROM findings WHERE id > ?", findings)
-        self._open_rows, self._written_rows = {step: row}, {}
+        self._open_rows, self._written_rows = {step: self.files.values(row)}, {}
+        self._may_have_unused_files = True
 
     def flush(self) -> list[tuple[int, Row]]:
         """Write all rows, and return those before the current one, which are now final."""
@@ -145,6 +164,7 @@ class RunWriter:
             self._write("REPLACE INTO clock VALUES (?, ?)", step, self.progress.elapsed())
             if not database.file:
                 database.commit()
+                self.files.spool()
             return [(n, self._open_rows.pop(n)) for n in sorted(self._open_rows) if n < step]
 
     def commit(self, *, wait: bool = True) -> None:
@@ -161,7 +181,17 @@ class RunWriter:
             warn(f"Waiting for a program that is writing to {HISTORY_FILE} in {self.run_dir}.")
             while not database.outage.outlast(database.commit):
                 time.sleep(0.1)
+        if wait and database.file and self._may_have_unused_files:
+            self._delete_unused_files(database)
         database.outage.report()
+
+    def _delete_unused_files(self, database: Database) -> None:
+        """Only after a commit: until then, a refusal or a kill brings the dropped rows back."""
+        with self.lock, suppress(FailedWriteError):
+            self._write_open_rows()
+            if database.commit():
+                self.files.keep_only(LiveReader(self).media_files)
+                self._may_have_unused_files = False
 
     def commit_in_background(self, *, open_rows: bool) -> None:
         """`open_rows` is for a run of one rank.
@@ -187,7 +217,8 @@ class RunWriter:
 
     def __getstate__(self) -> dict[str, Any]:
         self._write_open_rows()
-        kept = {name: vars(self)[name] for name in ("run_dir", "config", "progress", "_open_rows")}
+        names = ("run_dir", "config", "progress", "files", "_open_rows")
+        kept = {name: vars(self)[name] for name in names}
         return kept | {"image": self._database and self._database.image()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -241,6 +272,9 @@ class LiveReader(RunReader):
 
     def config(self) -> dict[str, Any]:
         return self._writer.config
+
+    def files(self) -> MediaFiles:
+        return self._writer.files
 
     def has_lost_folder(self) -> bool:
         return self._writer.loss() is not None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stoker._compat.metrics import merge_metric_states, torchmetrics_in, without_metric_sync
+from stoker._media.base import Media
 from stoker._parallel import ranks
 from stoker._utils import trees
 from stoker._utils.devices import CPU
@@ -40,7 +41,7 @@ class Metrics:
             if not any(metric is pooled for pooled in self._pooled):
                 metric.update(*inputs)
 
-    def compute(self) -> dict[str, float]:
+    def compute(self) -> dict[str, Any]:
         """The scores, by key. All ranks call it, and get the same."""
         if not self._named:
             return {}
@@ -61,16 +62,16 @@ class Metrics:
             scores = self._scores(parts)
         return ranks.all_gather(scores)[leader] or {}
 
-    def _scores(self, parts: list[Any]) -> dict[str, float]:
+    def _scores(self, parts: list[Any]) -> dict[str, Any]:
         with without_metric_sync(parts):
             return _flattened("metric", {name: m.compute() for name, m in self._named.items()})
 
 
-def _flattened(key: str, value: Any) -> dict[str, float]:
+def _flattened(key: str, value: Any) -> dict[str, Any]:
     """A metric's result as numbers: one for each class, say, if it has several."""
     if isinstance(value, Tensor):
         value = value.squeeze().tolist()
     if isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         return {k: v for name, item in items for k, v in _flattened(f"{key}/{name}", item).items()}
-    return {key: float(value)}
+    return {key: value if isinstance(value, Media) else float(value)}

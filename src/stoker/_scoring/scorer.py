@@ -22,9 +22,11 @@ from stoker._diagnostics.diagnostic import (
     leaves_of,
     mean_of,
     means_of,
+    media_of,
     weight_of,
 )
 from stoker._errors import InvalidTypeError, InvalidValueError
+from stoker._media.base import Media
 from stoker._parallel import ranks
 from stoker._parallel.base import Parallelism
 from stoker._parallel.choosing import choose_parallelism
@@ -113,12 +115,13 @@ def checked_metrics(metrics: Any) -> dict[str, Any]:
     return named
 
 
-def score(scorer: Algorithm, stream: DataStream, metrics: dict[str, Any]) -> dict[str, float]:
+def score(scorer: Algorithm, stream: DataStream, metrics: dict[str, Any]) -> dict[str, Any]:
     """`loss`, `<group>/<name>` and `metric/<name in metrics>` over one pass."""
     owner = scorer if isinstance(scorer, PipelineScorer) else updater_of(scorer)
     evaluator = owner.forward.pipeline.evaluator if owner else None
     device = device_of(scorer.model)
     sums, measured = WeightedSums(), Metrics(metrics, device)
+    media: dict[tuple[str, str], Media] = {}
 
     def measure(batch: Any, output: Any) -> None:
         if metrics and counts:
@@ -155,7 +158,8 @@ def score(scorer: Algorithm, stream: DataStream, metrics: dict[str, Any]) -> dic
                 continue
             values = {**_without_trailing_dimensions(diagnostic), "": {"loss": loss}}
             sums.add(values, scorer.weight(batch))
-        return _merged_means(sums) | measured.compute()
+            media = media_of(diagnostic) | media
+        return _merged(sums, media) | measured.compute()
 
 
 def _without_trailing_dimensions(diagnostic: Diagnostic) -> Diagnostic:
@@ -168,11 +172,13 @@ def _without_trailing_dimensions(diagnostic: Diagnostic) -> Diagnostic:
     return reduced
 
 
-def _merged_means(own: WeightedSums) -> dict[str, float]:
-    merged = WeightedSums()
-    for sums in ranks.all_gather(trees.move(dict(own), CPU)):
+def _merged(own: WeightedSums, own_media: dict[tuple[str, str], Media]) -> dict[str, Any]:
+    """The means over all ranks, and each media value of the first rank that has it."""
+    merged, media = WeightedSums(), dict[str, Media]()
+    for sums, values in ranks.all_gather((trees.move(dict(own), CPU), own_media)):
         merged.merge(sums)
+        media = {"/".join(key): value for key, value in values.items()} | media
     means = {key.lstrip("/"): value for key, value in means_of(merged.means()).items()}
     if "loss" not in means or not merged["", "loss"][1]:
         raise InvalidValueError("The data to evaluate has no example that counts: its weight is 0.")
-    return {"loss": means.pop("loss"), **means}
+    return {"loss": means.pop("loss"), **means, **media}

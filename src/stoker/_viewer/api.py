@@ -10,6 +10,7 @@ from stoker._reports.downsample import downsample, downsample_together, sample
 from stoker._run.annotations import ANNOTATIONS_FOLDER
 from stoker._run.catalog import HOW_TO_MAKE_A_RUN
 from stoker._run.keys import chart_rank, charts, layer_of, visible
+from stoker._run.matrices import without_cells
 from stoker._run.reader import LAST_STEP, RunReader
 from stoker._run.schema import HISTORY_FILE
 
@@ -45,6 +46,7 @@ class RunTable:
             return known
         row = summary.summarize_folder(name, folder)
         del row["path"]
+        row["scores"] = summary.shown_scores(row)
         # Send them as text, because JavaScript would round a 64-bit seed.
         row["settings"] = {key: summary.setting_text(x) for key, x in row["settings"].items()}
         return row | {"stamp": str(stamps), "changed": max(stamps, default=(0, 0))[0] / 1e9}
@@ -54,8 +56,8 @@ def run_answer(reader: RunReader) -> dict[str, Any]:
     """All about one run but its curves and heat maps, which this names."""
     run, status = summary.details(reader), reader.status()
     numbers = reader.number_keys()
-    drawn = charts(numbers)
-    texts = sorted(set(visible(reader.keys())) - set(numbers))
+    drawn = charts(without_cells(numbers))
+    texts = sorted(set(visible(reader.keys())) - {*numbers, *reader.media_keys()})
     clock = [(step, seconds) for step, seconds in reader.clock() if step]
     epochs = [(step, epoch) for epoch, step in reader.epoch_ends().items()]
     if not epochs and (length := status.get("batches_per_epoch")):

@@ -143,7 +143,7 @@ class WatchedRun:
         loop.step(numbers)
 
     def record(self, values: Mapping[str, Any]) -> None:
-        """Log numbers or texts at the current step, under the keys as given."""
+        """Log numbers, texts or media at the current step, under the keys as given."""
         _require_mapping("record", values)
         self._open_loop("record").record(values)
 

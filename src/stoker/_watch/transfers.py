@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stoker._errors import InvalidTypeError
+from stoker._media.base import Media
 from stoker._utils.devices import to_floats
 
 Numbers = dict[str, float]
@@ -93,9 +94,9 @@ def _to_float(key: str, value: Any) -> float:
 
 
 def _not_a_number(key: str, value: Any) -> InvalidTypeError:
-    what, fix = f"a {type(value).__name__}", "Text goes to run.record."
+    what, fix = f"a {type(value).__name__}", "Text and media go to run.record."
     if hasattr(value, "shape") and math.prod(value.shape) != 1:
         what, fix = f"of shape {tuple(value.shape)}", "Pass its mean."
-    elif not isinstance(value, str):
+    elif not isinstance(value, str | Media):
         fix = "Call it as run.step(loss, {'metric/accuracy': accuracy})."
     return InvalidTypeError(f"run.step takes single real numbers, but {key!r} is {what}. {fix}")

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from stoker._diagnostics.aggregator import WeightedSums
-from stoker._diagnostics.diagnostic import INFO, Diagnostic, Leaf, Mean, leaves_of
+from stoker._diagnostics.diagnostic import (
+    INFO,
+    Diagnostic,
+    Leaf,
+    Mean,
+    leaves_of,
+    media_of,
+    with_media,
+)
 from stoker._utils import trees
 from stoker._utils.devices import to_floats
 from stoker.evaluation._evaluator import Result
@@ -42,7 +50,8 @@ def gather(
         groups.setdefault(group, {})[name] = _gather_leaf(group, parts, len(results))
     outputs = [trees.move(output, device) for _, _, output in results]
     output = trees.concatenate(outputs, list(map(trees.count_examples, pieces)))
-    return loss, Diagnostic(groups), output
+    media = {key: x for result in reversed(results) for key, x in media_of(result[1]).items()}
+    return loss, with_media(Diagnostic(groups), media), output
 
 
 def _gather_leaf(group: str, parts: list[tuple[Leaf, float]], all_parts: int) -> Leaf | None:

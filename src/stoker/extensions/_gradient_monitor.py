@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,10 +23,20 @@ class GradientMonitor(StepMonitor):
     `grads/<parameter>/norm` and `grads/total/norm` are unscaled and taken before clipping.
     `updates/<parameter>/ratio` is the norm of the parameter's change over its norm before.
     With `TensorBoard`, it adds histograms of the gradients.
+
+    Args:
+        histograms: also log `grads/<parameter>/histogram`, which the viewer draws over time.
     """
 
+    def __init__(
+        self, *, histograms: bool = False, name: str | None = None, **triggers: Any
+    ) -> None:
+        super().__init__(name=name, **triggers)
+        self._logs_histograms = histograms
+
     def _watch_step(self, hooks: ExitStack) -> Callable[[], Sample]:
-        algorithm, draws = self.main_loop.algorithm, bool(self._boards())
+        algorithm = self.main_loop.algorithm
+        draws = bool(self._boards()) or (self._logs_histograms and ranks.is_main())
         norms: dict[Tensor, float] = {}
         copies: dict[Tensor, Tensor] = {}
 

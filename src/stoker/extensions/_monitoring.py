@@ -9,15 +9,18 @@ from torch import Tensor, nn
 
 from stoker._data.indexed import is_indexed
 from stoker._errors import warn
+from stoker._log.history import reader_of
 from stoker._loop.triggers import Condition, SimpleExtension
+from stoker._media.base import with_references
 from stoker._parallel import ranks
 from stoker._utils.modules import plain_name
 from stoker._utils.shards import has_shards, reshard
 from stoker._utils.stateful import load_fields, save_fields
 from stoker.extensions._tensorboard import TensorBoard
+from stoker.media import Histogram
 
 # What a step showed: values for the log, and tensors for histograms.
-Sample = tuple[dict[str, float], dict[str, Tensor]]
+Sample = tuple[dict[str, Any], dict[str, Tensor]]
 _ENDINGS = ("after_epoch", "after_training")
 # Each key of the checkpoint, which must never change, and its attribute.
 _STATE_KEYS = {"values": "_values", "sampled_step": "_sampled_step", "owed": "_wants_sample"}
@@ -34,7 +37,7 @@ class Monitor(SimpleExtension):
     main_process_only = True
     default_triggers: ClassVar[dict[str, Any]] = {"after_epoch": True}
     _reads_weights = True
-    _has_warned = _is_sharded = False
+    _has_warned = _is_sharded = _logs_histograms = False
 
     def on_attach(self) -> None:
         super().on_attach()
@@ -55,10 +58,17 @@ class Monitor(SimpleExtension):
         extensions = self.main_loop.extensions if ranks.is_main() else []
         return [board for board in extensions if isinstance(board, TensorBoard)]
 
-    def _draw(self, histograms: Iterable[tuple[str, Tensor]]) -> None:
+    def _draw(self, histograms: Iterable[tuple[str, Tensor]]) -> dict[str, Histogram]:
+        """The result is for the log. TensorBoard gets them from there, or else directly."""
+        logged = {}
         for tag, values in histograms:
-            for board in self._boards():
-                board.add_histogram(tag, values.abs() if values.is_complex() else values)
+            values = values.abs() if values.is_complex() else values
+            if not self._logs_histograms:
+                for board in self._boards():
+                    board.add_histogram(tag, values)
+            elif (finite := (values := values.cpu()).isfinite()).any():
+                logged[f"{tag}/histogram"] = Histogram(values if finite.all() else values[finite])
+        return logged
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:
@@ -86,7 +96,7 @@ class StepMonitor(Monitor):
 
     def __init__(self, *, name: str | None = None, **triggers: Any) -> None:
         super().__init__(name=name, **triggers)
-        self._values: dict[str, float] = {}  # They are this epoch's latest sample.
+        self._values: dict[str, Any] = {}  # They are this epoch's latest sample.
         self._sampled_step = -1
         self._wants_sample = False
         self._last_epoch_length = 0
@@ -115,22 +125,21 @@ class StepMonitor(Monitor):
         self._values, self._sampled_step = {}, self.main_loop.progress.step
         with self._harmless():
             self._values, histograms = finish()
-            self._draw(histograms.items())
+            self._values |= with_references(self._draw(histograms.items()))
         if self._wants_sample:
             self._wants_sample = False
-            log.current_row.update(self._values)
+            self._log_sample()
 
     def after_epoch(self) -> None:
         self._last_epoch_length = self._position
 
     def do(self, which_callback: str, *args: Any) -> None:
-        log = self.main_loop.log
         is_fresh = self._sampled_step == self.main_loop.progress.step
         if which_callback == "before_batch":
             self._wants_sample = True
             self._start()
         elif self._values and (which_callback in _ENDINGS or is_fresh):
-            log.current_row.update(self._values)
+            self._log_sample()
         elif not is_fresh or which_callback == "before_epoch":
             self._wants_sample = True
 
@@ -139,6 +148,10 @@ class StepMonitor(Monitor):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_fields(self, _STATE_KEYS, state)
+
+    def _log_sample(self) -> None:
+        log = self.main_loop.log
+        log.current_row.update(reader_of(log).files().values(self._values))
 
     def _start(self) -> None:
         """Put hooks around the step alone: other extensions run the model too, as to validate."""

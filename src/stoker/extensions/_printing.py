@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from stoker._loop.triggers import Condition, SimpleExtension
+from stoker._media.base import Media
 from stoker._run.folder import shown
+from stoker._run.matrices import with_matrices
 from stoker._text import format_duration, format_number, printable
 from stoker.extensions._spacing import Spacing
 
@@ -75,7 +77,7 @@ class Printing(SimpleExtension):
             print("\n".join(printable(line, lines=True).rstrip() for line in lines), flush=True)
 
     def _values(self) -> dict[str, Any]:
-        row = _visible(self.main_loop.log.current_row)
+        row = with_matrices(_visible(self.main_loop.log.current_row))
         values = {key: value for key, value in row.items() if not key.startswith(_DETAILS)}
         if "train/loss" not in row:
             batch = {k: v for k, v in row.items() if k.startswith("batch/") and k != "batch/lr"}
@@ -146,6 +148,7 @@ class Printing(SimpleExtension):
         if self._shown == (step, values):
             return []
         self._shown = (step, values)
+        values = {key: value for key, value in values.items() if not isinstance(value, Media)}
         notes = {key: value for key, value in values.items() if isinstance(value, str)}
         extra = self._extra_status()
         notes |= {k: v for k, v in extra.items() if _cell(self._shown_status.get(k)) != _cell(v)}

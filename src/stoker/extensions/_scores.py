@@ -42,8 +42,9 @@ class Scores:
         step, row = loop.progress.step, loop.log.current_row
         if step == self.seen_step or self.key not in row:
             return None
-        if isinstance(score := row[self.key], str):
-            raise InvalidTypeError(f"{self.key!r} holds text, so it cannot be used as a score.")
+        if not isinstance(score := row[self.key], int | float):
+            what = "text" if isinstance(score, str) else repr(score)
+            raise InvalidTypeError(f"{self.key!r} holds {what}, so it cannot be used as a score.")
         self.seen_step = step
         return score
 

@@ -18,15 +18,18 @@ from torch import Tensor
 from stoker._errors import InvalidValueError, RunFolderError, import_extra, warn
 from stoker._log.history import reader_of
 from stoker._loop.extension import TrainingExtension, is_watched
+from stoker._media.base import Media
 from stoker._remote.address import SCHEME
 from stoker._run.folder import folder_path, shown
+from stoker._run.matrices import with_matrices
+from stoker.extensions._tensorboard_media import to_summary
 
 _BUCKETS = 64
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class TensorBoard(TrainingExtension):
-    """Writes every row, and the monitors' histograms, as TensorBoard events.
+    """Writes every row with its media, and the monitors' histograms, as TensorBoard events.
 
     On a resume its files are cut back to the checkpoint, so no curve doubles back.
 
@@ -69,7 +72,7 @@ class TensorBoard(TrainingExtension):
         self._cut_back()
 
     def on_row(self, step: int, row: dict[str, Any]) -> None:
-        values = [_to_value(key, value) for key, value in row.items()]
+        values = [_to_value(key, value) for key, value in with_matrices(row).items()]
         if self._file is not None and not os.path.exists(self._file.name):
             self._close_file()
             self._unwritten = io.BytesIO()
@@ -226,6 +229,8 @@ def _size_before(file: Path, step: int) -> int:
 
 
 def _to_value(key: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, Media):
+        return to_summary(key, value)
     if not isinstance(value, str):
         return {"tag": key, "simple_value": value}
     # Indented, or it would be read as Markdown.

@@ -12,9 +12,18 @@ class WeightMonitor(Monitor):
     """Logs `weights/<parameter>/{min,mean,median,std,max,nonfinite,size}`, by default each epoch.
 
     The first five are over the finite values. With `TensorBoard`, it adds histograms.
+
+    Args:
+        histograms: also log `weights/<parameter>/histogram`, which the viewer draws over time.
     """
 
     logs_custom_keys = False
+
+    def __init__(
+        self, *, histograms: bool = False, name: str | None = None, **triggers: Any
+    ) -> None:
+        super().__init__(name=name, **triggers)
+        self._logs_histograms = histograms
 
     def do(self, which_callback: str, *args: Any) -> None:
         row = self.main_loop.log.current_row
@@ -24,4 +33,4 @@ class WeightMonitor(Monitor):
                 continue
             with self._harmless():
                 row.update({f"weights/{name}/{k}": v for k, v in statistics(parameter).items()})
-                self._draw([(f"weights/{name}", parameter.detach().to_dense())])
+                row.update(self._draw([(f"weights/{name}", parameter.detach().to_dense())]))

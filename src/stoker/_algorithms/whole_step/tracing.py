@@ -22,7 +22,14 @@ from stoker._compat.dispatch import (
     intercepting_operators,
     written_arguments,
 )
-from stoker._diagnostics.diagnostic import Mean, checked_weight, leaves_of, mean_of, weight_of
+from stoker._diagnostics.diagnostic import (
+    Mean,
+    checked_weight,
+    leaves_of,
+    mean_of,
+    media_of,
+    weight_of,
+)
 from stoker._probing.refusals import NOT_SAFE, UncheckableError
 from stoker._probing.sandbox import Sandbox
 from stoker._probing.survey import Survey
@@ -111,6 +118,8 @@ def _run_pass(
     forward: ForwardPass, batch: Any, trainable: list[Tensor], trace: Trace, keeps_output: bool
 ) -> list[Tensor]:
     loss, diagnostic, output = forward(batch)
+    if media_of(diagnostic):
+        raise UncapturableError("its diagnostics hold a media value")
     gradients = torch.autograd.grad(loss, trainable, allow_unused=True)
     reached = {leaf: g for leaf, g in zip(trainable, gradients, strict=True) if g is not None}
     if any(

@@ -1,0 +1,1 @@
+"""The values of the log that are neither numbers nor text, and their stored forms."""
