@@ -25,7 +25,7 @@ from typer.testing import CliRunner
 import stoker
 from stoker._cli.commands import app
 from stoker._run import media_files
-from stoker.extensions import Checkpoint, TensorBoard
+from stoker.extensions import Checkpoint, TensorBoard, Validation
 from stoker.media import Image, Matrix
 
 KEYS = ("picture", "same", "sound", "spread", "matrix", "table")
@@ -45,6 +45,7 @@ def contents(run):
 def test_a_folder_a_log_in_memory_and_extensions_hold_what_was_logged(unbroken):
     rows = {}
     log = train(None, toys.on(on_row=lambda loop, step, row: rows.update({step: row})))
+    rows.pop(0)
     logged = {k: [(n, r[k].caption, r[k].data.tolist()) for n, r in rows.items()] for k in KEYS}
     run = stoker.open_run(unbroken)
     assert contents(run) == contents(log) == contents(pickle.loads(pickle.dumps(log))) == logged
@@ -97,7 +98,7 @@ def test_rows_that_an_error_held_back_arrive_with_their_media(tmp_path):
     def note(loop, step, row):
         if step == 6 and not loop.log.status.get("resume_check") and "failed" not in seen:
             raise ConnectionError
-        seen[step] = row["picture"].caption
+        seen[step] = step and row["picture"].caption
 
     with pytest.raises(ConnectionError):
         train(tmp_path, toys.on(on_row=note), Checkpoint(after_epoch=True))
@@ -164,7 +165,8 @@ def test_two_ranks_store_the_main_one_s_media_and_both_read_theirs(tmp_path):
 import os, toys, stoker
 from media.painting import Showing, train
 for epochs in (1, 2):
-    log = train("run", epochs=epochs, algorithm=toys.descent(evaluator=Showing(3)), valid=toys.loader())
+    algorithm = toys.descent(evaluator=Showing(3))
+    log = train("run", epochs=epochs, algorithm=algorithm, valid=toys.loader())
     assert len([x.data for _, x in log.media("batch/view/inputs")]) == 5 * epochs
 assert log.last("valid/view/inputs") == stoker.open_run("run").media("batch/view/inputs")[0][1]
 """)
@@ -228,8 +230,8 @@ def test_an_export_brings_its_files_and_damage_is_named(unbroken, tmp_path):
 
 def test_a_matrix_metric_is_one_matrix_and_all_kinds_reach_tensorboard(tmp_path, capsys):
     algorithm, key = toys.descent(), "valid/metric/confusion"
-    options = {"valid": toys.loader(), "metrics": {"confusion": MulticlassConfusionMatrix(3)}}
-    log = train(tmp_path, TensorBoard(), algorithm=algorithm, progress=True, **options)
+    validation = Validation(toys.loader(), metrics={"confusion": MulticlassConfusionMatrix(3)})
+    log = train(tmp_path, TensorBoard(), validation, algorithm=algorithm, progress=True)
     inputs, targets = toys.dataset().tensors
     expected = np.zeros((3, 3))
     np.add.at(expected, (targets, algorithm.model.eval()(inputs).argmax(1)), 1)

@@ -69,7 +69,8 @@ def test_a_value_is_copied_when_it_is_made(make, dtype):
 
 def test_audio_is_a_plain_wav():
     sound = torch.tensor([[0.0, 0.5, -1.0, 1.0], [0.25, 0, 0, 0]])
-    assert (audio := Audio(sound, 8000)) == Audio(sound.T, 8000)
+    audio = Audio(sound, 8000)
+    assert audio == Audio(sound.T, 8000)
     with wave.open(io.BytesIO(audio.to_bytes())) as file:
         assert (file.getnchannels(), file.getframerate()) == (2, 8000)
         samples = np.frombuffer(file.readframes(9), np.int16).reshape(4, 2)

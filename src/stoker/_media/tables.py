@@ -175,9 +175,10 @@ def _cell(value: Any, column: str) -> Any:
     value = _plain(value)
     if value is None or isinstance(value, bool):
         return value
-    for kind, plain in ((str, str), (numbers.Integral, int), (numbers.Real, float)):
-        if isinstance(value, kind):
-            return plain(value)
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     raise InvalidTypeError(
         f"A Table's cell is a number, a string or None, but the column {column!r} has a "
         f"{type(value).__name__}. Turn it into text, or log it under a key of its own."

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker._errors import MissingKeyError, suggest
-from stoker._run.annotations import Annotations
 from stoker._media.base import PREFIX, file_named_in
+from stoker._run.annotations import Annotations
 from stoker._run.findings import Finding, with_withdrawals
 from stoker._run.matrices import matrices, with_matrices
 from stoker._run.media_files import MediaFiles
@@ -78,6 +78,7 @@ class RunReader(ABC):
     def annotations(self) -> Annotations:
         """Only an `AnnotatedReader` has any."""
         return Annotations()
+
     def files(self) -> MediaFiles:
         """It turns the references that other methods give as text into media values."""
         return MediaFiles(self.run_dir)

@@ -143,7 +143,7 @@ class RunWriter:
         rows = database.query("SELECT json FROM run WHERE name = ?", (name,))
         return parse_entry(rows[0][0], database.file) if rows else None
 
-    def rewind(self, step: int, *, epochs: int, findings: int, row: Row) -> None:
+    def rewind(self, step: int, *, epochs: int, findings: int, row: Mapping[str, Any]) -> None:
         """Forget all that came after `step`, whose row is open again with the values `row`."""
         self._write("DELETE FROM points WHERE key_id IN (SELECT id FROM keys) AND step >= ?", step)
         self._write("DELETE FROM clock WHERE step > ?", step)
