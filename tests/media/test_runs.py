@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import forking
@@ -13,6 +14,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+import releases
 import toys
 from history.storage_tools import rescue_folder
 from media import painting
@@ -253,3 +255,14 @@ def test_a_matrix_metric_is_one_matrix_and_all_kinds_reach_tensorboard(tmp_path,
     assert events.Audio("sound")[-1].encoded_audio_string == log.last("sound").to_bytes()
     assert events.Histograms("grads/0.weight/histogram")[-1].histogram_value.num == 72
     assert events.Tensors("table")[-1].tensor_proto.string_val[-1].startswith(b"&lt;b&gt;&#42;")
+
+
+def test_the_first_release_opens_a_run_with_media(unbroken):
+    code = """
+import stoker, sys
+run = stoker.open_run(sys.argv[1])
+print(hasattr(run, "media"), len(run.series("picture").steps), run.last("picture"))
+"""
+    environment = releases.environment_for(releases.source_of("0.1.0"))
+    output = subprocess.check_output([sys.executable, "-c", code, unbroken], env=environment)
+    assert output.startswith(b'False 15 {"$media":"image","caption":"step 15"')
