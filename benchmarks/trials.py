@@ -62,7 +62,7 @@ def make_loop(parts, folder, extensions=(), **options):
 
 
 def outcome(folder):
-    """The last weights' bytes and the whole history but `time/*`, for comparing with `==`."""
+    """The last weights' bytes and the history but the clock's keys, for comparing with `==`."""
     run = stoker.open_run(folder)
     file = max((folder / "checkpoints").glob("step-????????")) / "model.safetensors"
     if file.exists():
@@ -73,7 +73,7 @@ def outcome(folder):
         stoker.load_weights(model, folder)
         weights = model.state_dict()
     every_key = run.keys()
-    keys = [key for key in every_key if not key.startswith("time/")]
+    keys = [key for key in every_key if not key.startswith(("time/", "system/"))]
     return {
         "weights": {name: tensor.numpy().tobytes() for name, tensor in weights.items()},
         "status": [run.status[name] for name in ("state", "iterations_done", "epochs_done")],

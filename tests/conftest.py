@@ -3,6 +3,7 @@ import os
 import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' own processes inherit it
+os.environ["STOKER_RECORD_DIFF"] = "0"  # No test may depend on this checkout's own changes.
 
 import pytest
 import torch

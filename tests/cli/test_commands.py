@@ -73,9 +73,11 @@ def test_the_json_shapes_are_fixed(runs, stoker):
         "finding_counts": {"error": 0, "warning": 1, "note": 0},
         "tags": [],
         "note": "",
+        "code": [],
     }
     assert second["scores"]["valid/loss"]["last"] == "NaN"
     compared = stoker("compare", "runs", "--json").json
+    assert compared.pop("code_differs") is False
     assert compared == {"differing": ["net.depth", "extra"], "runs": [first, second]}
 
     shown = stoker("show", "runs/a", "--json").json

@@ -93,7 +93,7 @@ def test_each_start_is_recorded_with_its_command_versions_and_commit(tmp_path, m
     git = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.org"]
     subprocess.run([*git, "init", "-q"], check=True)
     subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "a"], check=True)
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", tmp_path / "train.py", raising=False)
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", f"{tmp_path}/train.py", raising=False)
     stopped_at(3, tmp_path / "run")
     train(tmp_path / "run")
     (first, _), (second, text) = query(tmp_path / "run", "SELECT step, json FROM starts")

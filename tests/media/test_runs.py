@@ -13,8 +13,8 @@ import forking
 import fsspec
 import numpy as np
 import pytest
-import torch
 import releases
+import torch
 import toys
 from history.storage_tools import rescue_folder
 from media import painting

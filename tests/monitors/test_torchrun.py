@@ -11,6 +11,8 @@ def test_monitors_and_forensics_change_nothing_on_two_processes(tmp_path):
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert first["watched"]["weights"] == first["plain"]["weights"] == second["watched"]["weights"]
     assert first["watched"]["norm"] == pytest.approx(first["plain"]["true norm"])
+    examples, steps = first["watched"]["rates"]
+    assert examples / steps == pytest.approx(8)
     [(unsure, _)], [(sure, message)] = first["watched"]["findings"], second["watched"]["findings"]
     assert (unsure, sure) == ("warning", "error")
     assert "example 2 of the batch's 4" in message

@@ -10,7 +10,7 @@ from torch import nn
 from stoker import GradientDescent, MainLoop
 from stoker.doctor._nonfinite import explain
 from stoker.evaluation import Classification, Pipeline
-from stoker.extensions import ActivationMonitor, GradientMonitor, WeightMonitor
+from stoker.extensions import ActivationMonitor, GradientMonitor, SystemMonitor, WeightMonitor
 
 
 def train(folder):
@@ -24,12 +24,14 @@ def train(folder):
     )
     findings, kinds = [], [WeightMonitor, GradientMonitor, ActivationMonitor] if folder else []
     if folder:
+        kinds.append(SystemMonitor)
         descent.register_nonfinite_hook(lambda error: findings.append(explain(error, folder)))
     log = MainLoop(descent, data, [kind() for kind in kinds]).run(1)
     return {
         "weights": [one.tolist() for one in model.parameters()],
         "findings": [(one.severity, one.message) for one in findings],
         "norm": log.current_row.get("grads/total/norm"),
+        "rates": [log.current_row.get(f"system/{x}_per_second") for x in ("examples", "steps")],
         "true norm": torch.cat([one.grad.flatten() for one in model.parameters()]).norm().item(),
     }
 

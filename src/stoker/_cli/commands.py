@@ -10,17 +10,19 @@ import typer
 import stoker
 from stoker._cli import annotate as annotation
 from stoker._cli import script_report
+from stoker._cli.code import print_code_differences, print_diffs
 from stoker._cli.groups import print_groups
 from stoker._cli.listing import print_comparison, print_listing
 from stoker._cli.one_run import print_run
 from stoker._cli.script_process import examine_script
-from stoker._cli.terminal import say
+from stoker._cli.terminal import make_console, say
 from stoker._cli.weights import Source, Which, write_weights
 from stoker._errors import MissingRunError, import_extra, suggest
 from stoker._log.annotating import add_annotation
 from stoker._remote.address import Address, locate
 from stoker._remote.copies import copy_runs, following
 from stoker._reports import summary
+from stoker._reports.code import code_differs
 from stoker._reports.groups import group_runs, setting_names
 from stoker._run.annotated import AnnotatedReader
 from stoker._run.catalog import HOW_TO_MAKE_A_RUN, find_runs, name_runs, reading
@@ -61,6 +63,7 @@ WithTags = Annotated[
     list[str] | None,
     typer.Option("--tag", metavar="TAG", help="Only runs with this tag. If repeated, with all."),
 ]
+AsDiff = Annotated[bool, typer.Option("--diff", help="Print only its uncommitted changes.")]
 Host = Annotated[
     str, typer.Option(metavar="ADDRESS", help="Where to listen. There is no password.")
 ]
@@ -105,10 +108,14 @@ def ls(folder: Folder = None, tags: WithTags = None, as_json: AsJson = False) ->
 
 
 @app.command()
-def show(run: Run, as_json: AsJson = False) -> None:
+def show(run: Run, as_json: AsJson = False, as_diff: AsDiff = False) -> None:
     """Show one run: findings, config, epochs, a plot, the time split, a profile and checkpoints."""
+    if as_json and as_diff:
+        raise typer.BadParameter("Choose one of --json and --diff.")
     folder = _one_run(run)
     with reading(folder) as reader:
+        if as_diff:
+            return print_diffs(reader)
         data = {"name": folder.name, "path": shown(folder)} | summary.summarize(reader)
         data |= summary.details(reader)
         data["epochs"] = summary.epoch_table(reader, list(data["scores"]))
@@ -124,6 +131,7 @@ def compare(runs: Runs, group_by: GroupBy = None, as_json: AsJson = False) -> No
     summaries = [summary.summarize_folder(name, path) for name, path in _many_runs(runs).items()]
     differing = summary.differing_settings(summaries)
     data: dict[str, object] = {"differing": differing, "runs": summaries}
+    data["code_differs"] = code_differs(summaries)
     if names := setting_names(group_by or (), summaries):
         groups = group_runs(summaries, names)
         data |= {"group_by": names, "groups": groups}
@@ -133,6 +141,8 @@ def compare(runs: Runs, group_by: GroupBy = None, as_json: AsJson = False) -> No
         print_groups(groups, names, summaries)
     else:
         print_comparison(summaries, differing)
+    if not as_json:
+        print_code_differences(make_console(), summaries)
 
 
 @app.command()

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stoker._cli import terminal
+from stoker._cli.code import code_columns
 from stoker._cli.terminal import Column, text
 from stoker._reports.summary import Summary, all_scores, score_text, setting_text
 from stoker._text import printable
@@ -47,6 +48,7 @@ def print_comparison(runs: Sequence[Summary], differing: Sequence[str]) -> None:
     console = terminal.make_console()
     columns = [Column("run", [text(run["name"], "bold") for run in runs])]
     columns += [setting_column(runs, name) for name in differing]
+    columns += code_columns(runs)
     keys = all_scores(runs)
     for key in keys:
         last_only = key.startswith("train/") and not keys[0].startswith("train/")

@@ -7,6 +7,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from stoker._cli import terminal
+from stoker._cli.code import print_code
 from stoker._cli.media import print_media
 from stoker._cli.plot import Mark, Trace, plot
 from stoker._cli.profile import print_profile
@@ -34,6 +35,7 @@ def print_run(run: Summary, reader: RunReader) -> None:
     console = terminal.make_console()
     with console:  # Buffer the output, so that damage found on the way leaves no half page.
         _print_heading(console, run)
+        print_code(console, run)
         _print_annotations(console, run)
         _print_findings(console, run["findings"])
         _print_config(console, run)

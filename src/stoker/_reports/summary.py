@@ -10,6 +10,7 @@ from typing import Any
 
 from stoker._errors import RunFolderError
 from stoker._media.base import is_reference
+from stoker._reports.code import code_versions
 from stoker._run.catalog import reading
 from stoker._run.findings import SEVERITIES
 from stoker._run.folder import shown
@@ -41,6 +42,7 @@ def summarize(reader: RunReader) -> Summary:
         "settings": _settings(reader),
         "finding_counts": {severity: counts.get(severity, 0) for severity in SEVERITIES},
         **_tags_and_note(reader),
+        "code": code_versions(reader.starts(), int(status["iterations_done"])),
     }
 
 
@@ -52,7 +54,7 @@ def summarize_folder(name: str, folder: Path) -> Summary:
     except RunFolderError as error:
         summary = _BLANK | {"state": "damaged", "error": str(error), "scores": {}, "settings": {}}
         summary["finding_counts"] = dict.fromkeys(SEVERITIES, 0)
-        summary |= {"tags": [], "note": ""}
+        summary |= {"tags": [], "note": "", "code": []}
     return {"name": name, "path": shown(folder), **summary}
 
 

@@ -18,6 +18,7 @@ LOCK_FILE = "run.lock"
 HEARTBEAT_FILE = ".heartbeat"
 CHECKPOINTS_FOLDER = "checkpoints"
 TRACES_FOLDER = "traces"
+DIFF_ENTRY = "git_diff"  # The checksum of the changes follows, after a slash.
 
 # `value` has no declared type, so that integers, reals and text each stay what they are.
 SCHEMA = f"""

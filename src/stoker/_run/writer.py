@@ -18,7 +18,7 @@ from stoker._run.media_files import MediaFiles
 from stoker._run.outage import FailedWriteError
 from stoker._run.progress import Progress
 from stoker._run.reader import RunReader
-from stoker._run.schema import HISTORY_FILE, parse_entry
+from stoker._run.schema import DIFF_ENTRY, HISTORY_FILE, parse_entry
 from stoker._run.stored import FolderReader
 from stoker._run.values import Value, storable, to_json, to_plain, to_value
 
@@ -122,6 +122,10 @@ class RunWriter:
         self._write("REPLACE INTO epochs VALUES (?, ?)", epoch, step)
 
     def add_start(self, details: dict[str, Any]) -> None:
+        details = dict(details)
+        # Starts go into reports and JSON, which are shared, so the code's text is kept apart.
+        if diff := details.pop(DIFF_ENTRY, None):
+            self.set_entry(f"{DIFF_ENTRY}/{details['git_changes']['checksum']}", diff)
         start = (self.progress.step, time.time(), json.dumps(details))
         self._write("INSERT INTO starts VALUES (NULL, ?, ?, ?)", *start)
 

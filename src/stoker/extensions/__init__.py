@@ -12,6 +12,7 @@ from stoker.extensions._profiler.extension import Profiler
 from stoker.extensions._progress import ProgressBar
 from stoker.extensions._scheduling import Schedule, StepScheduler
 from stoker.extensions._stopping import EarlyStopping, FinishAfter, TrackTheBest
+from stoker.extensions._system_monitor import SystemMonitor
 from stoker.extensions._tensorboard import TensorBoard
 from stoker.extensions._timing import Timing
 from stoker.extensions._validation import Validation
@@ -31,6 +32,7 @@ __all__ = [
     "Schedule",
     "SimpleExtension",
     "StepScheduler",
+    "SystemMonitor",
     "TensorBoard",
     "Timing",
     "TrackTheBest",

@@ -14,7 +14,7 @@ from stoker._text import format_duration, format_number, printable
 from stoker.extensions._spacing import Spacing
 
 # Too many for a line; `stoker show` and `stoker view` have them.
-_DETAILS = ("batch/", "time/", "weights/", "grads/", "updates/", "activations/")
+_DETAILS = ("batch/", "time/", "system/", "weights/", "grads/", "updates/", "activations/")
 _OWN_STATUS = {"state", "iterations_done", "epochs_done", "epoch_started", "batches_in_epoch"}
 _OWN_STATUS |= {"limit_epochs", "limit_steps", "batches_per_epoch"}
 _OWN_STATUS |= {"best_scores", "stop_reason", "error", "resume_check", "profiler"}

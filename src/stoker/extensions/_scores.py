@@ -22,7 +22,16 @@ from stoker.extensions._validation import Validation
 if TYPE_CHECKING:
     from stoker._loop.main_loop import MainLoop
 
-_WRITTEN_ON_OCCASION = ("batch", "train", "time", "weights", "grads", "updates", "activations")
+_WRITTEN_ON_OCCASION: tuple[str, ...] = (
+    "batch",
+    "train",
+    "time",
+    "weights",
+    "grads",
+    "updates",
+    "activations",
+)
+_WRITTEN_ON_OCCASION += ("system",)
 _MISSPELT_SIMILARITY = 0.75
 _BEST_KEYS = {name: name for name in ("key", "mode", "seen_step", "value", "step", "since")}
 
