@@ -28,6 +28,7 @@ _HOMES = {
     "_log.history": ["open_run"],
     "_log.annotating": ["annotate"],
     "_api.fitting": ["fit", "make_loop"],
+    "_forking.replay": ["replay"],
     "_api.inference": ["evaluate", "predict"],
     "_api.range_test": ["find_lr"],
     "_algorithms.base": ["Algorithm"],
@@ -61,6 +62,7 @@ if typing.TYPE_CHECKING:
     from stoker._errors import RunFolderError as RunFolderError
     from stoker._errors import StokerError as StokerError
     from stoker._errors import StokerWarning as StokerWarning
+    from stoker._forking.replay import replay as replay
     from stoker._log.annotating import annotate as annotate
     from stoker._log.history import open_run as open_run
     from stoker._log.log import Log as Log

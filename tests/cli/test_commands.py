@@ -64,6 +64,7 @@ def test_the_json_shapes_are_fixed(runs, stoker):
         "epoch": 4,
         "progress": 1.0,
         "seconds": 40.0,
+        "origin": None,
         "scores": {
             "train/loss": {"last": 0.25, "best": 0.25, "best_step": 80, "mode": "min"},
             "valid/loss": {"last": 0.4, "best": 0.3, "best_step": 60, "mode": "min"},

@@ -20,6 +20,7 @@ from toys import descent, loader, points, same_weights
 import stoker
 from benchmarks.history import bytes_written, wide_history
 from benchmarks.trials import exit_code, make_loop, make_parts, network, outcome
+from stoker._checkpoint.start import START_FILE
 from stoker._run import database, outage
 from stoker._run.findings import Finding
 from stoker._run.folder import sqlite_uri
@@ -300,7 +301,7 @@ def test_a_run_that_becomes_wide_gets_small_pages_once_no_reader_is_in_the_way(w
         assert layout() == (512, "wal" if wal else "delete")
     run = stoker.open_run(tmp_path)
     assert (run.last("key/999"), run.series("batch/loss").steps.tolist()) == (999, [1, 2, 3])
-    assert sorted(os.listdir(tmp_path)) == ["checkpoints", "history.db", "run.lock"]
+    assert sorted(os.listdir(tmp_path)) == ["checkpoints", "history.db", "run.lock", START_FILE]
 
 
 def test_views_of_any_stride_and_sign_are_compared_and_saved(tmp_path):

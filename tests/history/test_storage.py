@@ -86,6 +86,7 @@ def test_plain_sql_and_pandas_agree_with_the_log(tmp_path):
         "checkpoints",
         "history.db",
         "run.lock",
+        "start.safetensors",
     ]
 
 

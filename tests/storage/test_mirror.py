@@ -52,7 +52,7 @@ def test_every_state_that_the_store_passes_through_can_be_resumed(store, move):
     states, expected, newest = store.states, undisturbed("augmented", 3), 0
     assert any(".old/manifest.json" in path for state in states for path in state)
     assert (result(RUN), store.steps()) == (expected, [3 * EPOCH])
-    assert len(store.contents()) == 6  # The checkpoint's four files, the history and a lease.
+    assert len(store.contents()) == 7  # A checkpoint's four, the start, the history and a lease.
     resumed = set()
     for number, state in enumerate(states):
         store.reset({path: data for path, data in state.items() if "/.lease/" not in path})
@@ -72,7 +72,7 @@ def test_every_state_that_the_store_passes_through_can_be_resumed(store, move):
                 warnings.filterwarnings("ignore", ".*before its first checkpoint")
                 start()
             assert result(RUN) == expected
-            assert len(store.contents()) == 6
+            assert len(store.contents()) == 7
     assert len(resumed) >= 6
 
 

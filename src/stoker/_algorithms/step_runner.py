@@ -49,14 +49,7 @@ class StepRunner:
         self._around_next: list[AbstractContextManager[Any]] = []
         self._observers: list[AbstractContextManager[Any]] = []
         self._whole_steps = algorithm.find_parts(WholeStep).values()
-        parts = algorithm.find_parts(object)
-        wrappers = schedule_free_of(algorithm)  # They need not be an `Optimizer`.
-        optimizers: dict[str, Any] = algorithm.find_parts(Optimizer) or {
-            name: part for name, part in parts.items() if any(part is each for each in wrappers)
-        }
-        self._rates = dict(zip(["lr"], optimizers.values(), strict=False))
-        if len(optimizers) > 1:
-            self._rates |= {f"lr/{n.removesuffix('.optimizer')}": o for n, o in optimizers.items()}
+        self._rates = optimizers_by_rate_key(algorithm)
         updaters = algorithm.find_parts(Updater)
         self._updaters = list(updaters.values())
         for path, updater in updaters.items():
@@ -163,6 +156,19 @@ class StepRunner:
     def _count_skipped(self) -> int:
         """The counters are read, because a subclass may skip a batch by raising its own."""
         return sum(map(_SKIPPED_STEPS, self._updaters))
+
+
+def optimizers_by_rate_key(algorithm: Algorithm) -> dict[str, Any]:
+    """Each optimizer by the key under `batch/` of its first group's learning rate."""
+    parts = algorithm.find_parts(object)
+    wrappers = schedule_free_of(algorithm)  # They need not be an `Optimizer`.
+    optimizers: dict[str, Any] = algorithm.find_parts(Optimizer) or {
+        name: part for name, part in parts.items() if any(part is each for each in wrappers)
+    }
+    keys = dict(zip(["lr"], optimizers.values(), strict=False))
+    if len(optimizers) > 1:
+        keys |= {f"lr/{n.removesuffix('.optimizer')}": o for n, o in optimizers.items()}
+    return keys
 
 
 def require_own_accumulation(algorithm: Algorithm) -> None:

@@ -1,5 +1,6 @@
 """`fit` and `make_loop`: a main loop with the usual extensions."""
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader
 from stoker._algorithms.base import Algorithm
 from stoker._algorithms.gradient_descent import GradientDescent
 from stoker._errors import InvalidTypeError, InvalidValueError, require_count, warn
+from stoker._forking.fork import ForkedLoop
 from stoker._log.log import Log
 from stoker._loop.dispatcher import checked_extensions
 from stoker._loop.main_loop import MainLoop
@@ -36,6 +38,7 @@ def make_loop(
     run_dir: str | os.PathLike[str] | None = None,
     config: Any = None,
     resume: str = "auto",
+    fork: tuple[str | os.PathLike[str], int] | None = None,
     shard: str | bool = "auto",
 ) -> MainLoop:
     """A `MainLoop` with `Validation`, `Timing`, `ProgressBar`, `Printing` and `Doctor`.
@@ -48,6 +51,8 @@ def make_loop(
         extensions: more extensions. One with a default's name replaces that default.
         progress: `False` prints nothing but warnings.
         doctor: `False` leaves out the `Doctor`.
+        fork: another run's folder and a step. The run starts with that one's history and state
+            there, and goes on with this script's settings. Once `run_dir` holds it, it resumes.
 
     The other arguments are `MainLoop`'s.
     """
@@ -74,7 +79,8 @@ def make_loop(
     # Within a stage, the user's extensions see the defaults' measurements, and are saved by them.
     first = [each for each in kept if each.stage == "measure"]
     last = [each for each in kept if each.stage != "measure"]
-    return MainLoop(
+    kind: Any = MainLoop if fork is None else functools.partial(ForkedLoop, fork=fork)
+    return kind(
         algorithm,
         train,
         first + own + last,
@@ -118,6 +124,7 @@ def fit(
     run_dir: str | os.PathLike[str] | None = None,
     config: Any = None,
     resume: str = "auto",
+    fork: tuple[str | os.PathLike[str], int] | None = None,
     shard: str | bool = "auto",
 ) -> Log:
     """Train until the run has done `epochs` or `steps` in all: `make_loop(...).run(...)`.
@@ -137,6 +144,7 @@ def fit(
         run_dir=run_dir,
         config=config,
         resume=resume,
+        fork=fork,
         shard=shard,
     )
     return loop.run(epochs, steps)

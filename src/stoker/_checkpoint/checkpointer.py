@@ -1,8 +1,9 @@
 """Saving a run's state beside its history."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ from stoker._checkpoint.cost import SaveCost, SaveOptions
 from stoker._checkpoint.finite import FiniteCheck
 from stoker._checkpoint.frozen import FrozenWeights, frozen_bytes, note_run
 from stoker._checkpoint.rescue import Rescue
+from stoker._checkpoint.retention import Retention
 from stoker._checkpoint.run_state import RunState
 from stoker._checkpoint.shard_writer import ShardWriter
+from stoker._checkpoint.start import write_start
 from stoker._checkpoint.store import CheckpointStore, Snapshot
 from stoker._errors import RunFolderError, warn
 from stoker._parallel import ranks
@@ -26,12 +29,14 @@ from stoker._run.values import to_plain
 from stoker._run.writer import LiveReader, RunWriter
 from stoker._utils.shards import has_shards
 
+_MOST_START_BYTES = 2**26  # A larger state would add a noticeable wait to each run.
+
 
 class _Save(NamedTuple):
     """A checkpoint that is on its way. All ranks know of it."""
 
     step: int
-    keep: int | None
+    retention: Retention | None
     best: Mapping[str, Any]
 
 
@@ -40,7 +45,9 @@ class Checkpointer:
 
     Attributes:
         last_saved_step: that of the newest checkpoint that it has written or resumed from.
-        upload: if set, it gets each new checkpoint's step and `keep`, and lists the checkpoints.
+        upload: if set, it gets each new checkpoint's step and retention, and lists the checkpoints.
+        kept: the steps whose checkpoints no save drops, by who wants them.
+        marks: more entries for each manifest.
     """
 
     def __init__(self, folder: Path, writer: RunWriter, quiet: bool = False) -> None:
@@ -48,7 +55,9 @@ class Checkpointer:
         self._writer, self._progress = writer, writer.progress
         self.store = CheckpointStore(folder)
         self.last_saved_step: int | None = None
-        self.upload: Callable[[int, int | None], None] | None = None
+        self.upload: Callable[[int, Retention | None], None] | None = None
+        self.kept: dict[str, Container[int]] = {}
+        self.marks: dict[str, Any] = {}
         self._settings: Mapping[str, Any] | None = None
         self._finished_at: tuple[int, int] | None = None
         self._best: Mapping[str, Any] = {}
@@ -65,6 +74,11 @@ class Checkpointer:
     def last_begun_step(self) -> int | None:
         """It is ahead of `last_saved_step` while a checkpoint is written in the background."""
         return self._pending.step if self._pending else self.last_saved_step
+
+    @property
+    def best(self) -> Mapping[str, Any]:
+        """The description of the best score, as of the last save that has begun."""
+        return self._pending.best if self._pending else self._best
 
     def suspend(self) -> None:
         """Save nothing for now, because the objects in memory are not the run's state."""
@@ -97,6 +111,39 @@ class Checkpointer:
             self.store.tidy(manifest["step"])
             self._list_checkpoints()
 
+    def save_start(self, state: RunState) -> None:
+        """Keep a small run's state before its first step, for forks from early steps.
+
+        All ranks call it. A failure is left for the first real save to report.
+        """
+        size = sum(p.nbytes for p in state.model.parameters() if not nn.parameter.is_lazy(p))
+        if state.is_sharded or size > _MOST_START_BYTES or not state.can_capture():
+            return
+        with suppress(Exception):  # A `state_dict` may need what the first step makes.
+            if (snapshot := state.capture()) and snapshot.count_bytes() <= _MOST_START_BYTES:
+                facts = {"step": 0, "epochs": 0, "best": None, "settings": self._settings}
+                snapshot = replace(snapshot, manifest=facts)
+                with ranks.local_only():
+                    if self.options.trainable_only:
+                        snapshot = self._frozen.leave_out(snapshot, state.model)
+                self._require_folder()
+                write_start(snapshot, self.store.folder.parent)
+
+    def go_back(self, step: int, best: Mapping[str, Any]) -> None:
+        """Drop the checkpoints after `step`. All ranks call it, before the history is cut."""
+        self.settle(wait=True, is_followed=True)
+
+        def drop() -> int | None:
+            self._require_folder()
+            self.store.drop_after(step)
+            return max(self.store.steps(), default=None)
+
+        self._best, self._finished_at, self.last_saved_step = best, None, ranks.run_on_main(drop)
+        if self.last_saved_step is None:  # A kill must now start the run again.
+            self._writer.delete_entry("checkpoints")
+        elif ranks.is_main():
+            self._list_checkpoints()
+
     def save(self, state: RunState, keep: int | None, best: Mapping[str, Any] | None) -> None:
         """Commit the history, publish a checkpoint, and only then drop old ones.
 
@@ -108,7 +155,9 @@ class Checkpointer:
         step, epochs = self._progress.step, self._progress.epochs_done
         if self._settings is None or self._finished_at == (step, epochs):
             return
-        save = _Save(step, keep, self._best if best is None else best)
+        best = self._best if best is None else best
+        kept = ({best.get("step", -1)}, *self.kept.values())
+        save = _Save(step, Retention(keep, kept) if keep else None, best)
         if state.is_sharded:
             require_all_ranks()
         captured = state.capture()
@@ -116,7 +165,7 @@ class Checkpointer:
         def start() -> tuple[bool, int]:
             assert captured is not None
             facts = {"step": step, "epochs": epochs, "best": to_plain(save.best) or None}
-            snapshot = replace(captured, manifest=facts | {"settings": self._settings})
+            snapshot = replace(captured, manifest=facts | self.marks | {"settings": self._settings})
             if self.options.trainable_only:
                 snapshot = self._frozen.leave_out(snapshot, state.model)
             reader = LiveReader(self._writer)
@@ -154,7 +203,7 @@ class Checkpointer:
         if is_saved:
             self._best, self.last_saved_step = save.best, save.step
             if ranks.is_main() and not self._writer.loss():
-                self._list_checkpoints(save.keep)
+                self._list_checkpoints(save.retention)
 
     def close(self) -> None:
         """However the run has ended, no write may go on in a folder that is no longer locked."""
@@ -202,8 +251,8 @@ class Checkpointer:
             writing[1].exception()
 
     def _prune(self, save: _Save) -> None:
-        if save.keep and not self._writer.loss():
-            self.store.prune(save.keep, save.best.get("step"))
+        if save.retention and not self._writer.loss():
+            self.store.prune(save.retention)
 
     def _run(
         self, snapshot: Snapshot, write: Callable[[Snapshot], None], commit: Callable[[], None]
@@ -231,7 +280,7 @@ class Checkpointer:
         self._writing = None
         if error is None:
             return True
-        is_ordinary = save.keep and save.best.get("step") != save.step
+        is_ordinary = save.retention and save.best.get("step") != save.step
         may_skip = is_ordinary and (is_followed or self._has_steps_left())
         if isinstance(error, FailedWriteError) and may_skip:
             warn(f"{error} Training goes on without this checkpoint.")
@@ -252,8 +301,8 @@ class Checkpointer:
         if lost := self._writer.loss():
             raise lost
 
-    def _list_checkpoints(self, keep: int | None = None) -> None:
+    def _list_checkpoints(self, retention: Retention | None = None) -> None:
         if self.upload:
-            return self.upload(self.last_saved_step or 0, keep)
+            return self.upload(self.last_saved_step or 0, retention)
         best = {"best": self._best.get("step"), "best_key": self._best.get("key")}
         self._writer.set_entry("checkpoints", {"steps": self.store.steps(), **best})

@@ -116,6 +116,12 @@ class RemoteCheckpoints:
             if step in unwanted or (step <= newest and whole.get(step) != folder):
                 self._delete_folder(folder)
 
+    def drop_after(self, step: int) -> None:
+        """The newest goes first, so that a kill leaves a run as it once was."""
+        for folder in sorted(self._folders, reverse=True):
+            if _step_of(folder) > step:
+                self._delete_folder(folder)
+
     def _whole(self) -> dict[int, str]:
         return {
             _step_of(folder): folder

@@ -6,6 +6,7 @@ docs/run-folder.md describes the entries for users.
 import functools
 import operator
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -64,13 +65,34 @@ class RunState:
 
     def capture(self) -> Snapshot | None:
         """All ranks call it; the main one gets the snapshot, and with a sharded model all do."""
+        own, whole, shards = self._capture_own()
+        everyone = ranks.all_gather((own, whole))
+        return self._snapshot(everyone, shards) if ranks.is_main() or self.is_sharded else None
+
+    def copy(self) -> Snapshot:
+        """This rank's state as a copy that training leaves alone. Only this rank can load it."""
+        own, whole, shards = self._capture_own()
+        return copy_of(self._snapshot([(own, whole)] * ranks.world_size(), shards))
+
+    def can_capture(self) -> bool:
+        """Whether no rank would fail in `capture` and leave the others waiting. All call it."""
+        try:
+            works = ranks.world_size() == 1 or bool(self._capture_own())
+        except Exception:
+            works = False
+        return all(ranks.all_gather(works))
+
+    def _capture_own(self) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Tensor]]:
         encoder = Encoder()
         own = self._encode(encoder, per_rank=True)
         shards = {key: t for key, t in encoder.tensors.items() if is_sharded(t)}
-        whole = {key: t.cpu() for key, t in encoder.tensors.items() if key not in shards}
-        everyone = ranks.all_gather((own, whole))
-        if not (ranks.is_main() or self.is_sharded):
-            return None
+        return (
+            own,
+            {key: t.cpu() for key, t in encoder.tensors.items() if key not in shards},
+            shards,
+        )
+
+    def _snapshot(self, everyone: list[Any], shards: dict[str, Tensor]) -> Snapshot:
         encoder, model = Encoder(), self._export() if self._export else plain_state_dict(self.model)
         weights = {key: t for key, t in model.items() if isinstance(t, Tensor) and is_storable(t)}
         for key, tensor in weights.items():
@@ -120,6 +142,18 @@ class RunState:
             for entry in self._entries
             if entry.per_rank == per_rank
         }
+
+
+def copy_of(snapshot: Snapshot) -> Snapshot:
+    """Shards stay on their device, and other tensors go to the host."""
+
+    def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: x.detach().clone() if is_sharded(x) else x.detach().to("cpu", copy=True)
+            for name, x in tensors.items()
+        }
+
+    return replace(snapshot, weights=copied(snapshot.weights), tensors=copied(snapshot.tensors))
 
 
 def states_by_rank(saved: Snapshot) -> list[dict[str, Any]]:

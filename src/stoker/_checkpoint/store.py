@@ -20,6 +20,7 @@ from torch import Tensor
 
 from stoker._checkpoint import shards
 from stoker._checkpoint.codec import Destination, decode
+from stoker._checkpoint.retention import Retention
 from stoker._compat.tensors import is_sharded
 from stoker._errors import RunFolderError, warn
 from stoker._run.folder import sync
@@ -35,9 +36,9 @@ FROZEN = "frozen"  # Under this key, the state lists the tensors that are in no 
 SHARDS = "shards"  # Under this key, it has the index of the tensors that are in shard files.
 _WHOLE_FORMAT, _FROZEN_FORMAT, _SHARDED_FORMAT = 1, 2, 3
 _TENSORS_FILE = "state.safetensors"
-_STATE_FILE = "state.json"
+STATE_FILE = "state.json"
 _MANIFEST_FILE = "manifest.json"
-_FILES = (MODEL_FILE, _TENSORS_FILE, _STATE_FILE)
+_FILES = (MODEL_FILE, _TENSORS_FILE, STATE_FILE)
 # `.old` is a checkpoint that is being replaced by a later one of the same step.
 _NAME = re.compile(r"step-(\d{8,})(\.old)?")
 _SHARD_FILE = re.compile(r"shard-\d+\.safetensors")
@@ -132,13 +133,20 @@ class CheckpointStore:
         """The contents of a checkpoint that has been verified."""
         path = self._path(step)
         try:
-            state = json.loads((path / _STATE_FILE).read_bytes())
+            state = json.loads((path / STATE_FILE).read_bytes())
             weights = {} if SHARDS in state else safetensors.torch.load_file(path / MODEL_FILE)
             tensors = safetensors.torch.load_file(path / _TENSORS_FILE)
         except (OSError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
             problem = f"holds something other than JSON and tensors ({error})"
             raise _damaged(path, problem) from error
         return Snapshot(state, weights, tensors, _read_manifest(path), folder=path)
+
+    def copy_to(self, step: int, other: "CheckpointStore") -> None:
+        """Without the files' modes, as this folder may be read-only. Verify the copy."""
+        files = list(self._path(step).iterdir())
+        (target := other.folder / folder_name(step)).mkdir(parents=True, exist_ok=True)
+        for file in files:
+            shutil.copyfile(file, target / file.name)
 
     def identities(self) -> set[tuple[str, int]]:
         """Changes whenever a checkpoint comes, goes or is replaced."""
@@ -222,10 +230,23 @@ class CheckpointStore:
             raise _not_written(final, error) from error
         self._discard(replaced)
 
-    def prune(self, keep: int, best: int | None) -> None:
-        for step, path in list(self._paths().items())[:-keep]:
-            if step != best:
+    def prune(self, retention: Retention) -> None:
+        paths = self._paths()
+        for step in sorted(retention.unwanted(paths)):
+            self._discard(paths[step])
+
+    def drop_after(self, step: int) -> None:
+        """The newest goes first, so that a kill leaves a run as it once was."""
+        for later, path in reversed(self._paths().items()):
+            if later > step:
+                self._discard(path.with_suffix(".old"))
                 self._discard(path)
+                if path.exists():
+                    raise RunFolderError(
+                        f"Cannot go back to step {step}: the later checkpoint {path} cannot be "
+                        "deleted, and a resume would go on from it. Check its permissions."
+                    )
+        sync(self.folder)
 
     def tidy(self, resumed_step: int) -> None:
         """Clear what a kill left, and set aside the damaged checkpoints of later steps."""
@@ -245,7 +266,7 @@ class CheckpointStore:
         try:
             with suppress(OSError):  # A full disk is no reason to refuse the folder.
                 probe.mkdir()
-                (probe / _STATE_FILE).touch()
+                (probe / STATE_FILE).touch()
             if probe.exists():
                 when_not_busy(lambda: probe.rename(moved))
         except OSError as error:
@@ -301,7 +322,7 @@ def folder_name(step: int) -> str:
 
 def _write_files(snapshot: Snapshot, staging: Path, earlier: Path, written: dict[str, str]) -> None:
     """`earlier` may be a checkpoint of the same step. Its files are kept where they still hold."""
-    (staging / _STATE_FILE).write_text(json.dumps(snapshot.state, allow_nan=False))
+    (staging / STATE_FILE).write_text(json.dumps(snapshot.state, allow_nan=False))
     checksums, files = (
         dict(written),
         {MODEL_FILE: snapshot.weights, _TENSORS_FILE: snapshot.tensors},
@@ -310,7 +331,7 @@ def _write_files(snapshot: Snapshot, staging: Path, earlier: Path, written: dict
         del files[MODEL_FILE]
     for name in written:
         with suppress(OSError):
-            shutil.copymode(staging / _STATE_FILE, staging / name)
+            shutil.copymode(staging / STATE_FILE, staging / name)
     for name, tensors in files.items():
         with suppress(OSError, SafetensorError):  # Some file systems have no hard links.
             if earlier.exists() and _holds(earlier / name, tensors):
@@ -320,9 +341,9 @@ def _write_files(snapshot: Snapshot, staging: Path, earlier: Path, written: dict
         if name not in checksums:
             save_tensors(tensors, staging / name)
             with suppress(OSError):  # Mounts of object storage have no modes.
-                shutil.copymode(staging / _STATE_FILE, staging / name)
+                shutil.copymode(staging / STATE_FILE, staging / name)
             checksums[name] = _sync_and_checksum(staging / name)
-    checksums[_STATE_FILE] = _checksum(staging / _STATE_FILE)
+    checksums[STATE_FILE] = _checksum(staging / STATE_FILE)
     # Each checkpoint has the lowest format that can hold it, so that older releases read most.
     version = _FROZEN_FORMAT if FROZEN in snapshot.state else _WHOLE_FORMAT
     if SHARDS in snapshot.state:
@@ -366,7 +387,7 @@ def _verify(path: Path) -> None:
         for name in names:
             _verify_file(path / name, checksums.get(name))
         return
-    names = [_TENSORS_FILE, _STATE_FILE, *filter(_SHARD_FILE.fullmatch, checksums)]
+    names = [_TENSORS_FILE, STATE_FILE, *filter(_SHARD_FILE.fullmatch, checksums)]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: _verify_file(path / name, checksums.get(name)), names))
 
@@ -385,6 +406,10 @@ def _verify_file(file: Path, expected: str | None) -> None:
 def save_tensors(
     tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None
 ) -> None:
+    safetensors.torch.save_file(apart(tensors), path, metadata={"format": "pt", **(metadata or {})})
+
+
+def apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors wants each tensor contiguous and in storage of its own, tied ones too."""
     own, storages = {}, set()
     for name, tensor in tensors.items():
@@ -395,7 +420,7 @@ def save_tensors(
         own[name] = (
             tensor.clone(memory_format=torch.contiguous_format) if shared else tensor.contiguous()
         )
-    safetensors.torch.save_file(own, path, metadata={"format": "pt", **(metadata or {})})
+    return own
 
 
 def _not_written(path: Path, error: Exception) -> FailedWriteError:

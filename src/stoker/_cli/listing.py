@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from rich.console import Console
 from rich.text import Text
@@ -33,8 +34,11 @@ def print_listing(runs: Sequence[Summary]) -> None:
     notes = [text(run["note"].partition("\n")[0], limit=40) for run in runs]
     remarks = [Column("note", notes)] if any(notes) else []
 
+    origins = [text(_origin(run, runs), limit=40) for run in runs]
+    forks = [Column("forked from", origins)] if any(run["origin"] for run in runs) else []
+
     def columns() -> list[Column]:
-        return [*lead, *counts, *(column for pair in scores for column in pair), *findings]
+        return [*lead, *counts, *(column for pair in scores for column in pair), *findings, *forks]
 
     # A narrow terminal loses the least telling columns first.
     for spare, least in ((remarks, 0), (counts, 2), (counts, 1), (scores, 1), (counts, 0)):
@@ -111,6 +115,14 @@ def _findings(run: Summary) -> Text:
         for severity, n in run["finding_counts"].items()
         if n
     )
+
+
+def _origin(run: Summary, runs: Sequence[Summary]) -> str:
+    """A parent that is listed too goes by its name there, and another by its folder's."""
+    if not (origin := run["origin"]):
+        return ""
+    names = (other["name"] for other in runs if other["path"] == origin["run"])
+    return f"{next(names, PurePath(origin['run']).name)} at {origin['step']:,}"
 
 
 def _percentage(fraction: float | None) -> str:

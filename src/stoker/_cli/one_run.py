@@ -65,6 +65,10 @@ def _print_heading(console: Console, run: Summary) -> None:
         facts.append(f"resumed {'once' if len(steps) == 1 else f'{len(steps)} times'}")
     parts = [text(run["name"], "bold"), terminal.state_text(run), text(", ".join(facts))]
     console.print(Text("  ").join(parts))
+    if origin := run["origin"]:
+        console.print(
+            text(f"Forked from {origin['run']} at step {origin['step']:,}."), soft_wrap=True
+        )
     if run["state"] == "dead":
         console.print("Its process ended without notice. Run the same command again to go on.")
     if run["stop_reason"]:
@@ -151,6 +155,8 @@ def _print_plot(console: Console, run: Summary, reader: RunReader) -> None:
         if (points := downsample(reader, key, 4 * width).points)
     ]
     marks = [Mark(step, "r", "cyan", "resumed") for step in resumes(run["starts"], run["step"])]
+    if run["origin"]:
+        marks.append(Mark(run["origin"]["step"], "f", "cyan", "forked"))
     if (best := run["checkpoints"]["best"]) is not None:
         marks.append(Mark(best, "*", "green", "best"))
     for found in reversed(run["findings"]):

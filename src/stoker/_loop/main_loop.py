@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -38,6 +39,7 @@ from stoker._loop.early_checks import refuse_watched_run, warn_of_unsavable_stat
 from stoker._loop.extension import STAGES, TrainingExtension
 from stoker._loop.recorder import Recorder
 from stoker._loop.recovery import Recovery, Saver
+from stoker._loop.rewinder import Rewinder
 from stoker._loop.rng_isolation import RngIsolation
 from stoker._loop.roll_call import RollCall
 from stoker._loop.signals import Signals
@@ -49,7 +51,7 @@ from stoker._mirror.uploads import Uploads
 from stoker._parallel import ranks
 from stoker._parallel.choosing import choose_parallelism
 from stoker._parallel.mesh import require_weights
-from stoker._remote.address import locate
+from stoker._remote.address import Address, locate
 from stoker._resume.policy import RESUME_CHOICES, choose_folder
 from stoker._resume.resumer import Resumer, RunObjects
 from stoker._resume.settings import optimizers_and_schedulers, tracking_settings
@@ -111,6 +113,7 @@ class MainLoop:
         place = None if run_dir is None else locate(run_dir)
         config = to_config(config)  # It comes second, so that it loses the address's login.
         folder, address = (None, None) if place is None else choose_folder(place, resume)
+        self._place = address or folder
         self._run_writer = RunWriter(folder, config)
         self._uploads = Uploads(address, self._run_writer)
         self.log = Log(writer=self._run_writer)
@@ -125,6 +128,7 @@ class MainLoop:
             self._checkpointer = Checkpointer(folder, self._run_writer, quiet)
             self._checkpointer.upload = self._uploads.note_checkpoint if address else None
             self._resumer = Resumer(folder, self._run_writer, self._checkpointer, resume, quiet)
+        self._rewinder = Rewinder(self._run_writer, self._checkpointer, self._uploads)
         self._watchdog = Watchdog(self._run_writer)
         self._signals = Signals(self._watchdog, self._run_writer)
         self._running = self._in_step = self._in_save = False
@@ -287,12 +291,13 @@ class MainLoop:
             release.callback(setattr, self, "_running", False)
             release.callback(self._break_cycles)
             release.callback(self._dispatcher.reset)
+            release.callback(self._rewinder.close)
             release.enter_context(tracking_settings(self._optimizers))
             release.callback(self._recorder.reset, distributed=False)
             release.callback(self._run_writer.close)
             release.enter_context(self._uploads.mirroring())
             if folder := self.log.run_dir:  # A cache has only now been filled.
-                ranks.run_on_main(lambda: refuse_watched_run(folder))
+                release.enter_context(self._preparing(folder))
             release.callback(self._data_stream.close)
             release.callback(self._close_extensions)
             if self._checkpointer:
@@ -304,9 +309,16 @@ class MainLoop:
                 readers = [algorithm, *self.extensions]
                 self._data_stream.tune(device, self._step_runner.accumulate, readers)
             self._running, self._in_step, self._in_save, self._has_ended = True, False, False, False
+            self._rewinder.open(self._run_state, self._isolation, self._resumer)
             if self._resumer:
                 self._resumer.open(self._run_state(), self._objects())
             yield
+
+    @contextmanager
+    def _preparing(self, folder: Path) -> Iterator[None]:
+        """Around all that touches the run's folder."""
+        ranks.run_on_main(lambda: refuse_watched_run(folder))
+        yield
 
     def _start_or_resume(self, epochs: int | None, steps: int | None) -> None:
         status = self.status
@@ -336,12 +348,19 @@ class MainLoop:
             if not resumes:
                 with self._isolation.isolated("Checkpoint", "check"):
                     warn_of_unsavable_state(self.algorithm, self._dispatcher.active())
+                    self._save_start()
         self._step_runner.note_start()
         self._recovery.make_up()
+
+    def _save_start(self) -> None:
+        assert self._checkpointer
+        self._checkpointer.save_start(self._run_state())
 
     def _should_continue(self) -> bool:
         """Between two steps: the one place where a run stops, and where ranks agree on it."""
         progress, status = self.progress, self.progress.status
+        if self._rewinder.is_due:
+            self._go_back()
         if self._save_request:
             self._save()
         signal, reason = self._signals.received, status["stop_reason"]
@@ -360,7 +379,7 @@ class MainLoop:
         if self.progress.begin_epoch():
             self._dispatcher.call("before_epoch")
         stream, group = self._data_stream, self._step_runner.accumulate
-        while self._should_continue():
+        while self._should_continue() and self.status["epoch_started"]:  # It may have gone back.
             self._stopwatch.start_reading()
             if group == 1:
                 batch, is_padding = stream.next(self.progress.epochs_done), stream.is_padding
@@ -397,6 +416,18 @@ class MainLoop:
         with self._dispatcher.leading_up_to("after_epoch"):
             self._flush()
         self._dispatcher.call("after_epoch")
+
+    def _go_back(self) -> None:
+        self._flush()
+        self._save_request = None
+        self._in_step = True  # The state is not whole meanwhile, so an error must save nothing.
+        self._data_stream.source.stop_workers()
+        then = self._rewinder.go_back()
+        self._recorder.reset(distributed=self._consensus is not None)
+        self._step_runner.note_start()
+        self._dispatcher.call("on_resumption")
+        then()
+        self._in_step = False
 
     def _finish(self) -> None:
         # A run that stops on an epoch's last batch has finished that epoch.
@@ -471,7 +502,7 @@ class MainLoop:
 
     def _save(self) -> None:
         request, self._save_request = self._save_request, None
-        if request:
+        if request and not self._rewinder.is_due:
             self._flush()
             self._write_checkpoint(*request)
 
@@ -541,3 +572,17 @@ class MainLoop:
                 f"All ranks must call {method} together, so it cannot be called in on_error or "
                 "from an extension that is main_process_only."
             )
+
+
+def rewinder_of(loop: MainLoop) -> Rewinder:
+    """It stays out of the public class, because its methods are not public."""
+    return loop._rewinder  # noqa: SLF001
+
+
+def is_running(loop: MainLoop) -> bool:
+    return loop._running  # noqa: SLF001
+
+
+def place_of(loop: MainLoop) -> Path | Address | None:
+    """The run's folder, or its address with the login that was given."""
+    return loop._place  # noqa: SLF001

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection
 
 from stoker._checkpoint.remote import MANIFEST_FILE
+from stoker._checkpoint.retention import Retention
 from stoker._errors import RunFolderError, StokerError, warn
 from stoker._mirror.cache import CACHE_VARIABLE, Cache
 from stoker._mirror.job import Job
@@ -71,12 +72,17 @@ class Mirror:
         for job in self._uploads:
             job.ask()
 
-    def note_checkpoint(self, step: int, keep: int | None) -> None:
-        """The cache has a new checkpoint. Once it is uploaded, `keep` holds at the address too."""
-        if keep:
-            self._transfers.retention = (step, keep)
+    def note_checkpoint(self, step: int, retention: Retention | None) -> None:
+        """The cache has a new checkpoint. Once it is uploaded, `retention` holds there too."""
+        if retention:
+            self._transfers.retention = (step, retention)
         for job in self._uploads[:1]:
             job.ask()
+
+    def drop_after(self, step: int) -> None:
+        """The cache has dropped its checkpoints after `step`. Wait until the store has, too."""
+        self._transfers.cut, self._transfers.retention = step, None
+        self.finish()
 
     def report(self) -> None:
         """Give the threads' warnings, in the calling thread. An outage gets one."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker._checkpoint.remote import MANIFEST_FILE, RemoteCheckpoints, best_step
+from stoker._checkpoint.retention import Retention
 from stoker._checkpoint.store import CheckpointStore, DamagedCheckpointError, folder_name
 from stoker._media.base import is_file_name
 from stoker._mirror.cache import Cache, Contents, is_extra, manifest_name
@@ -30,14 +31,16 @@ class Transfers:
     So during an outage the cache drops old checkpoints as any folder does, and nothing piles up.
 
     Attributes:
-        retention: the step of the last save that drops old checkpoints, and how many it keeps.
+        retention: the step of the last save that drops old checkpoints, and which it keeps.
+        cut: the run has gone back to this step, and the store may still have later checkpoints.
         undeleted: the error, if the store has refused to delete something.
     """
 
     def __init__(self, storage: Storage, cache: Cache, writer: RunWriter) -> None:
         self._storage, self._cache, self._writer = storage, cache, writer
         self._local, self._remote = CheckpointStore(cache.folder), RemoteCheckpoints(storage)
-        self.retention: tuple[int, int] | None = None
+        self.retention: tuple[int, Retention] | None = None
+        self.cut: int | None = None
         self.undeleted: StorageError | None = None
         self._history_lock, self._history_checksum = threading.Lock(), b""
         self._journals: list[str] = []
@@ -95,6 +98,14 @@ class Transfers:
 
     def upload_files(self) -> None:
         """The checkpoints that the store lacks, and the files of extensions."""
+        if (cut := self.cut) is not None:
+            later = [step for step in self._remote.steps() if step > cut]
+            for step in later:
+                self._cache.note_sent(manifest_name(step), None)
+            self._remote.drop_after(cut)
+            if not self._remote.steps():
+                self._writer.delete_entry("checkpoints")
+            self.cut = None
         while self._upload_next_checkpoints():
             self._prune()
         self._prune()
@@ -201,8 +212,8 @@ class Transfers:
     def _unwanted(self, steps: Collection[int]) -> set[int]:
         if not self.retention:
             return set()
-        last, keep = self.retention
-        return set(sorted(step for step in steps if step <= last)[:-keep])
+        last, retention = self.retention
+        return retention.unwanted(step for step in steps if step <= last)
 
     def _save_ledger(self) -> None:
         with suppress(OSError):  # A full disk must not hold up the uploads.

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from stoker._checkpoint.retention import Retention
 from stoker._mirror.mirror import Mirror
 from stoker._parallel import ranks
 from stoker._remote.address import Address
@@ -39,9 +40,12 @@ class Uploads:
             if mirror:
                 mirror.close(wait=may_wait)
 
-    def note_checkpoint(self, step: int, keep: int | None) -> None:
+    def note_checkpoint(self, step: int, retention: Retention | None) -> None:
         if self._mirror:
-            self._mirror.note_checkpoint(step, keep)
+            self._mirror.note_checkpoint(step, retention)
+
+    def drop_after(self, step: int) -> None:
+        self._on_main(lambda mirror: mirror.drop_after(step))
 
     def report(self) -> None:
         if self._mirror:

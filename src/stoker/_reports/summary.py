@@ -24,7 +24,9 @@ from stoker._text import format_number
 Summary = dict[str, Any]
 
 _DERIVED_SETTINGS = ("base_lrs", "length in batches")
-_BLANK: Summary = dict.fromkeys(("state", "error", "step", "epoch", "progress", "seconds"))
+_BLANK: Summary = dict.fromkeys(
+    ("state", "error", "step", "epoch", "progress", "seconds", "origin")
+)
 
 
 def summarize(reader: RunReader) -> Summary:
@@ -38,6 +40,7 @@ def summarize(reader: RunReader) -> Summary:
         "epoch": int(status["epochs_done"]),
         "progress": Progress(status).fraction_done,
         "seconds": float(clock[0][1]) if clock else None,
+        "origin": _origin(reader),
         "scores": _scores(reader, status.get("best_scores") or {}),
         "settings": _settings(reader),
         "finding_counts": {severity: counts.get(severity, 0) for severity in SEVERITIES},
@@ -64,6 +67,7 @@ def details(reader: RunReader) -> Summary:
     findings = sorted(reader.findings(), key=lambda finding: SEVERITIES.index(finding.severity))
     return {
         "stop_reason": reader.status().get("stop_reason"),
+        "origin": _origin(reader),
         "config": reader.config(),
         "findings": [asdict(finding) for finding in findings],
         "time": _time_split(reader.entry("profile", {})),
@@ -97,7 +101,8 @@ def epoch_table(reader: RunReader, keys: Sequence[str]) -> list[Summary]:
 
 def resumes(starts: Sequence[Mapping[str, Any]], step: int) -> list[int]:
     """The steps from which a run, now at `step`, went on after a stop."""
-    return sorted({start["step"] for start in starts[1:] if 0 < start["step"] < step})
+    later = (start["step"] for start in starts[1:] if not start.get("fork"))
+    return sorted({start for start in later if 0 < start < step})
 
 
 def unexplained(error: str | None, findings: Iterable[Summary]) -> str | None:
@@ -157,6 +162,12 @@ def to_strict_json(data: Any, indent: int | None = None) -> str:
         return json.dumps(data, indent=indent, separators=separators, allow_nan=False)
     except ValueError:
         return to_strict_json(json.loads(json.dumps(data), parse_constant=str), indent)
+
+
+def _origin(reader: RunReader) -> Summary | None:
+    """The run and the step that a fork began at."""
+    origin = reader.entry("origin")
+    return origin and {"run": str(origin["run"]), "step": int(origin["step"])}
 
 
 def _scores(reader: RunReader, tracked: Mapping[str, Any]) -> dict[str, Summary]:

@@ -16,6 +16,7 @@ from stoker._resume.check import RecentSteps, ResumeCheck, earlier_steps, is_sam
 from stoker._resume.hidden_state import HiddenState, Loss
 from stoker._resume.in_workers import lost_in_workers
 from stoker._resume.inventory import RunObjects
+from stoker._resume.policy import INHERITED
 from stoker._resume.settings import Settings
 from stoker._resume.setup import Setup, describe_machine, describe_setup, setup_changes
 from stoker._resume.split import Split, describe_split, require_same_split
@@ -50,6 +51,16 @@ class Auditor:
         self._unseen: list[Loss] = []
         self._given_up: set[str] = set()
         self._is_open = False  # Its verdict is still to come.
+        self._is_fork = False
+
+    @property
+    def objects(self) -> RunObjects | None:
+        return self._objects
+
+    @property
+    def changes(self) -> list[str]:
+        """How the script differs from that of the checkpoint that was loaded."""
+        return self._check.changes if self._check else []
 
     def open(self, objects: RunObjects, saved: Snapshot | None) -> None:
         """Before the history is rewound. It refuses another split of the data."""
@@ -65,12 +76,12 @@ class Auditor:
         if not self._forced:
             old, new, folder = main.get("split", {}), self._split, self._writer.run_dir
             ranks.run_on_main(lambda: require_same_split(old, new, folder))
-        step = saved.manifest["step"]
+        step, self._is_fork = saved.manifest["step"], INHERITED in saved.manifest
         earlier = earlier_steps(self._writer, step)
         if self._check and self._is_open and self._check.step == step:
             earlier = self._check.earlier  # The last call of `run()` has rewound them unseen.
         on_cpu = device_of(model).type == "cpu"
-        self._check = ResumeCheck(self._writer, step, earlier, on_cpu, self._quiet)
+        self._check = ResumeCheck(self._writer, step, earlier, on_cpu, self._quiet or self._is_fork)
         self._is_open = True
 
     def watch(self, objects: RunObjects, settings: Settings) -> None:
@@ -112,6 +123,20 @@ class Auditor:
             self._hidden.load(state, live, other_data=other_data, other_batches=other_batches)
         for each in everyone:
             each[ENTRY] = None  # The first release did not write it, and that needs no warning.
+
+    def undo(self) -> None:
+        """Take back what training has changed outside any `state_dict`."""
+        if self._hidden:
+            with self._surviving(_HIDDEN):
+                self._hidden.undo()
+
+    def after_going_back(self) -> None:
+        """In place of `after_load`, in mid-run. The steps that follow are new ones."""
+        self._saved, self._recent = None, RecentSteps(self._writer, self._checksum)
+        if self._hidden:
+            self._hidden.after_load()
+        if self._check:
+            self._check.earlier.rows.clear()
 
     def after_load(self, *, other_settings: bool, mismatches: list[str]) -> None:
         check, saved, self._saved = self._check, self._saved, None
@@ -225,9 +250,12 @@ class Auditor:
             "results. For a new run, pass resume='new'. If you have changed nothing, seed the "
             "script."
         )
-        severity: Any = "note" if self._forced else "warning"
+        if self._is_fork:
+            fix = "None is needed: the fork goes on with the new settings."
+        is_meant = self._forced or self._is_fork
+        severity: Any = "note" if is_meant else "warning"
         self._writer.add_finding(Finding("settings-changed", severity, None, step, message, fix))
-        if not self._forced:
+        if not is_meant:
             warn(f"{message}\n{fix}")
 
 

@@ -15,6 +15,7 @@ from stoker._errors import warn
 from stoker._parallel import ranks
 from stoker._resume.hidden_state import Loss
 from stoker._run.findings import Finding
+from stoker._run.reader import LAST_STEP, RunReader
 from stoker._run.writer import LiveReader, Row, RunWriter
 from stoker._utils import trees
 from stoker._utils.devices import is_dense
@@ -67,13 +68,18 @@ class EarlierSteps(NamedTuple):
     start: dict[str, Any]
 
 
+def last_merged_step(reader: RunReader) -> int:
+    """Of a run with several ranks, later rows may hold the main one's values alone."""
+    if (reader.starts() or [{}])[-1].get("processes", 1) == 1:
+        return LAST_STEP
+    return reader.entry(_ENTRY, {}).get("merged") or 0
+
+
 def earlier_steps(writer: RunWriter, step: int) -> EarlierSteps:
     """Call it before the history is rewound."""
     entry, reader = writer.stored_entry(_ENTRY) or {}, LiveReader(writer)
     start = (reader.starts() or [{}])[-1]
-    last = step + _MOST_COMPARED
-    if start.get("processes", 1) > 1:
-        last = min(last, entry.get("merged") or 0)
+    last = min(step + _MOST_COMPARED, last_merged_step(reader))
     rows: dict[int, dict[str, float]] = {}
     for key in _COMPARED:
         for number, value in reader.points(key, step + 1, last):

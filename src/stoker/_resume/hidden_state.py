@@ -115,6 +115,18 @@ class HiddenState:
         self.gradients.load_state_dict(state["gradients"])
         self._records.load_states(to_load(state["states"], whole=True))
 
+    def undo(self) -> None:
+        """Put back what a checkpoint would save, as it was at the start.
+
+        An earlier checkpoint says nothing of what has first changed after it.
+        """
+        inventory = self.inventory
+        saved, _ = triage(inventory.data.changes() + inventory.rest.changes(), inventory)
+        for change, _, _ in saved:
+            if not self._is_in_owners_state(change):
+                _take_back(change)
+        self._trainable.undo()
+
     def after_load(self) -> None:
         """Compare all that was restored with what was saved, now that all else has loaded."""
         records = self._records
@@ -187,10 +199,7 @@ class HiddenState:
         now, start = self._data_state(), self._epoch_start
         for change in self.inventory.data.changes():
             if change.name in now["values"] and change.name not in start["values"]:
-                if not change.in_place:
-                    assign(change.place, change.first)
-                elif change.first is not ABSENT:
-                    fill(change.value, change.first)
+                _take_back(change)
         self._records.put(start["values"])
         self._records.load_states(start["states"])
         yield
@@ -251,6 +260,13 @@ class HiddenState:
             self._records.address(change) | {"item": key, "digest": _digest_of_entry(entry)}
             for key, entry in itertools.islice(filled, _CACHE_SAMPLES)
         ]
+
+
+def _take_back(change: Change) -> None:
+    if not change.in_place:
+        assign(change.place, change.first)
+    elif change.first is not ABSENT:
+        fill(change.value, change.first)
 
 
 def _digest_of_entry(entry: Any) -> int:

@@ -23,6 +23,17 @@ class _Ending(NamedTuple):
 
 
 _endings: "weakref.WeakKeyDictionary[nn.Module, _Ending]" = weakref.WeakKeyDictionary()
+_replays: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()
+
+
+def note_replay(model: nn.Module) -> None:
+    """The model is about to leave the step at which its last run has ended."""
+    _replays[model] = count_replays(model) + 1
+    _endings.pop(model, None)
+
+
+def count_replays(model: nn.Module) -> int:
+    return _replays.get(model, 0)
 
 
 def note_ending(model: nn.Module, folder: Path, step: int, owners: Iterable[Any]) -> None:

@@ -24,6 +24,9 @@ from stoker._run.schema import LOCK_FILE
 from stoker._run.writer import RunWriter
 
 RESUME_CHOICES = ("auto", "override", "never", "new")
+ORIGIN = "origin"  # A fork's history has this entry.
+# A manifest has this mark if a fork has made it under the parent's settings, and has yet to go on.
+INHERITED = "inherited"
 _MOST_LISTED = 30
 
 
@@ -98,7 +101,13 @@ class ResumePolicy:
             return Resume()
         if in_memory and before and before["iterations_done"] == self._writer.progress.step:
             return Resume(in_memory=True)
-        if self.mode == "never":
+        origin, steps = self._writer.stored_entry(ORIGIN), self._store.steps()
+        if origin and is_unfinished_fork(origin, steps, self._writer.stored_entry("checkpoints")):
+            raise ResumeError(
+                f"{self._folder} holds a fork that was cut short before its first checkpoint. Pass "
+                f"fork=({origin['run']!r}, {origin['step']}) again, or choose another run_dir."
+            )
+        if self.mode == "never" and not (origin and steps and self._is_inherited(steps[-1])):
             raise ResumeError(
                 f"{self._folder} already holds a run, and resume='never'. Choose another run_dir, "
                 "pass resume='new' for the next free name, or resume='auto' to continue it."
@@ -118,13 +127,20 @@ class ResumePolicy:
             )
         else:
             changes = differences(self._store.manifest(step)["settings"] or current, current)
-            self._require_allowed(changes, hard=_cannot_carry_over(changes, parts))
+            hard = cannot_carry_over(changes, parts)
+            if hard or not self._is_inherited(step):
+                self._require_allowed(changes, hard=hard)
             if not before or before["iterations_done"] < step:
                 warn(
                     f"The history in {self._folder} ends before {folder_name(step)}, so it will "
                     "have a gap."
                 )
         return Resume(step, frozenset(changes))
+
+    def _is_inherited(self, step: int) -> bool:
+        with suppress(DamagedCheckpointError):
+            return INHERITED in self._store.manifest(step)
+        return False
 
     def _require_nothing_to_lose(self, before: dict[str, Any]) -> None:
         if self._writer.stored_entry("checkpoints") is not None:
@@ -159,7 +175,12 @@ class ResumePolicy:
         raise ResumeError(f"The run in {self._folder} has other settings:\n  {listed}\n{fix}")
 
 
-def _cannot_carry_over(changes: Iterable[tuple[str, str]], parts: Mapping[str, Any]) -> bool:
+def is_unfinished_fork(origin: Mapping[str, Any], steps: list[int], listed: Any) -> bool:
+    """Whether it has never had a checkpoint of its own. `listed` is the history's entry of them."""
+    return max([*steps, *(listed or {}).get("steps", ())], default=-1) < origin["step"]
+
+
+def cannot_carry_over(changes: Iterable[tuple[str, str]], parts: Mapping[str, Any]) -> bool:
     """Whether the saved state belongs to other shapes, or to another optimizer."""
     return any(
         section == "model"

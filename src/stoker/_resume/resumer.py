@@ -1,9 +1,11 @@
 """Opening a run folder, bringing the run back to its newest checkpoint, and checking that."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from stoker._algorithms.base import Algorithm
 from stoker._checkpoint.checkpointer import Checkpointer
@@ -15,11 +17,13 @@ from stoker._errors import ResumeError, StokerError
 from stoker._parallel import ranks
 from stoker._resume.auditor import ENTRY, Auditor
 from stoker._resume.inventory import RunObjects
-from stoker._resume.live_objects import note_ending, take_ending
-from stoker._resume.policy import Resume, ResumePolicy
+from stoker._resume.live_objects import count_replays, note_ending, take_ending
+from stoker._resume.policy import INHERITED, ORIGIN, Resume, ResumePolicy
 from stoker._resume.settings import (
     Settings,
+    apply_new_functions,
     describe_settings,
+    is_seed,
     keeping_new,
     optimizers_and_schedulers,
 )
@@ -36,6 +40,9 @@ class Resumer:
 
     The `RunState` must have the `entries`, one named `loop` that rewinds the history, and for each
     rank `data`, `random` and `stop_reason`.
+
+    Attributes:
+        begins_fork: the checkpoint that was loaded has the settings of this run's parent.
     """
 
     def __init__(
@@ -50,6 +57,8 @@ class Resumer:
         self._changed: frozenset[tuple[str, str]] = frozenset()
         self._to_restore: Snapshot | None = None
         self._live: Collection[int] = ()
+        self._replays = 0
+        self.begins_fork = False
 
     def entries(self) -> list[Entry]:
         """What it adds to the run's state. It loads that itself, before all else."""
@@ -62,19 +71,19 @@ class Resumer:
         if not (self._in_memory or self._was_past_limit):
             config = self._writer.config
             self._settings = describe_settings(config, state.model, parts, objects.stream)
+        if self._in_memory and self._replays != count_replays(state.model):
+            self._in_memory = False
         require_shared_folder(self._folder)
-
-        def decide() -> Resume:
-            self._writer.open()
-            return self._policy.decide(self._settings, parts, in_memory=self._in_memory)
-
-        step, self._changed, self._in_memory = ranks.run_on_main(decide)
+        step, self._changed, self._in_memory = ranks.run_on_main(lambda: self._decide(parts))
         if ranks.world_size() > 1:
             image = ranks.run_on_main(self._writer.image)
             if not ranks.is_main():
                 self._writer.open_copy(image)
         saved = self._to_restore = None if step is None else self._read(step, objects.algorithm)
         is_new = saved is None and not self._in_memory
+        self.begins_fork = saved is not None and INHERITED in saved.manifest
+        if origin := self._writer.stored_entry(ORIGIN):  # Its steps cannot be repeated from before.
+            self._checkpointer.kept[ORIGIN] = {origin["step"]}
         self._checkpointer.note_script(objects.algorithm, saved, is_new=is_new)
         self._auditor.open(objects, saved)
         self._live = take_ending(state.model, self._folder, step)
@@ -110,10 +119,25 @@ class Resumer:
         writer.set_entry("settings", self._settings)
         self._auditor.after_flush(concluding=False)
         if ranks.is_main():
-            writer.add_start(describe_start(self._auditor.machine))
+            fork = {"fork": True} if self.begins_fork else {}
+            writer.add_start(describe_start(self._auditor.machine) | fork)
             writer.commit()
             writer.commit_in_background(open_rows=ranks.world_size() == 1)
         return saved is not None
+
+    def read_again(self, step: int) -> Snapshot:
+        """One of the run's checkpoints, for going back to it in mid-run."""
+        ranks.run_on_main(lambda: self._store.verify(step))
+        assert self._auditor.objects
+        return self._read(step, self._auditor.objects.algorithm)
+
+    def load_hidden(self, saved: Snapshot) -> None:
+        """For going back in mid-run: this, `RunState.load`, and then `after_going_back`."""
+        self._auditor.undo()
+        self._auditor.load(saved, (), other_data=False)
+
+    def after_going_back(self) -> None:
+        self._auditor.after_going_back()
 
     def note_batch(self, batch: Any) -> None:
         """The next step's batch, before anything has changed it."""
@@ -137,12 +161,20 @@ class Resumer:
         """
         self._auditor.end()
         self._in_memory = in_order and not self._was_past_limit
+        self._replays = count_replays(self._model)
         if in_order:
             owners = () if self._was_past_limit else self._auditor.owners()
             note_ending(self._model, self._folder, self._progress.step, owners)
 
+    def _decide(self, parts: Mapping[str, Any]) -> Resume:
+        self._writer.open()
+        return self._policy.decide(self._settings, parts, in_memory=self._in_memory)
+
+    def _read_files(self, step: int) -> Snapshot:
+        return self._store.read(step)
+
     def _read(self, step: int, algorithm: Algorithm) -> Snapshot:
-        saved, own = with_frozen(self._store.read(step), algorithm)
+        saved, own = with_frozen(self._read_files(step), algorithm)
         if problem := next(filter(None, ranks.all_gather(own)), None):
             raise ResumeError(
                 f"The checkpoint of step {step} in {self._folder} does not fit this script, and "
@@ -170,7 +202,7 @@ class Resumer:
         parts = optimizers_and_schedulers(objects.algorithm, objects.extensions)
         # A stop that was asked for since `open` holds. `override` lifts only the saved one.
         reason = progress.status["stop_reason"]
-        overrides = self._policy.mode == "override"
+        overrides = self._policy.mode == "override" or self.begins_fork
         if overrides and reason == _stop_reason(saved):
             reason = None
         data_changed = any(section == "data" for section, _ in self._changed)
@@ -196,9 +228,23 @@ class Resumer:
         loop = saved.state["loop"]
         if ranks.rank() >= len(everyone):
             rng.reseed(rng.derive_seed(loop["seed"], ranks.rank(), progress.step))
+        if self.begins_fork:
+            apply_new_functions(parts)
+            self._take_new_seeds(objects)
         self._auditor.after_load(other_settings=bool(self._changed), mismatches=mismatches)
-        is_final = loop["delivered"] == progress.step and not self._changed
+        is_final = loop["delivered"] == progress.step and not (self._changed or self.begins_fork)
         self._checkpointer.resume_from(saved.manifest, is_final=is_final)
+
+    def _take_new_seeds(self, objects: RunObjects) -> None:
+        """A fork whose config has another seed draws other numbers from its first step on."""
+        own = self._settings["config"].items()
+        if seeds := [x for name, x in own if is_seed(name) and ("config", name) in self._changed]:
+            rng.reseed(rng.derive_seed(seeds, self._progress.step, ranks.rank()))
+            for index, generator in enumerate(objects.stream.source.generators):
+                if isinstance(generator, torch.Generator):
+                    generator.manual_seed(
+                        rng.derive_seed(seeds, self._progress.step, "data", index)
+                    )
 
     @contextmanager
     def _explaining_misfit(self, saved: Snapshot) -> Iterator[None]:

@@ -2,15 +2,16 @@
 
 import copy
 import functools
+import re
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from stoker._algorithms.base import Algorithm
 from stoker._compat.optim import PRIVATE_SETTINGS, inner_states
@@ -87,13 +88,13 @@ def _values(part: Any) -> dict[str, Any]:
     if isinstance(part, Optimizer):
         values["groups"] = len(part.param_groups)
         for index, group in enumerate(part.param_groups):
-            values |= {_in_group(name, index): value for name, value in _public(group).items()}
+            values |= {in_group(name, index): value for name, value in _public(group).items()}
     elif hasattr(part, "state_dict"):
         values |= _public(part.state_dict())
     return to_plain(values)
 
 
-def _in_group(name: str, index: int) -> str:
+def in_group(name: str, index: int) -> str:
     return f"{name} of group {index}" if index else name
 
 
@@ -174,7 +175,7 @@ def keeping_new(parts: Mapping[str, Any], changed: Collection[tuple[str, str]]) 
             zip(optimizer.param_groups, fresh[section], strict=False)
         ):
             for name, value in new.items():
-                if (section, _in_group(name, index)) in changed or (
+                if (section, in_group(name, index)) in changed or (
                     restarts and name.endswith(("lr", "_momentum"))
                 ):
                     group[name] = value
@@ -183,11 +184,29 @@ def keeping_new(parts: Mapping[str, Any], changed: Collection[tuple[str, str]]) 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Torch objects to a step before the optimizer's.
         for scheduler, state in saved.items():
-            for _ in range(_steps_in(state) - _steps_in(scheduler.state_dict())):
+            for _ in range(steps_in(state) - steps_in(scheduler.state_dict())):
                 scheduler.step()
 
 
-def _steps_in(state: Mapping[str, Any]) -> int:
+def apply_new_functions(parts: Mapping[str, Any]) -> None:
+    """A checkpoint has the next step's rate, as the `LambdaLR` function of that time gave it."""
+    for scheduler in parts.values():
+        if isinstance(scheduler, LambdaLR):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Torch objects to a call outside `step`.
+                rates = scheduler.get_lr()
+            groups, olds = scheduler.optimizer.param_groups, scheduler.get_last_lr()
+            for group, old, new in zip(groups, olds, rates, strict=False):
+                if new != old and not isinstance(group["lr"], Tensor):
+                    group["lr"] = new
+
+
+def is_seed(name: str) -> bool:
+    """Whether a key of the config is such as `seed`, `data_seed` or `train.seed`."""
+    return bool(re.search(r"(^|[._-])seed$", name, re.IGNORECASE))
+
+
+def steps_in(state: Mapping[str, Any]) -> int:
     if "last_epoch" in state:
         return int(state["last_epoch"])
-    return _steps_in(inner[0]) if (inner := inner_states(state)) else 0
+    return steps_in(inner[0]) if (inner := inner_states(state)) else 0

@@ -61,6 +61,18 @@ class Trainable:
     def switched(self) -> list[Any]:
         return [self._known.places[path].value for path in self._switched]
 
+    def undo(self) -> None:
+        """Freeze, thaw and group the tensors as at the start."""
+        for tensor, flag in zip(self._tensors, self._first, strict=True):
+            if tensor.requires_grad != flag:
+                tensor.requires_grad_(flag)
+        by_id = {id(tensor): tensor for tensor in self._tensors}
+        for name, optimizer in self._optimizers().items():
+            first = self._first_groups.get(name, [])
+            is_known = first and all(each in by_id for group in first for each in group)
+            if is_known and _layout(optimizer) != first:
+                _regroup(optimizer, [[by_id[each] for each in group] for group in first])
+
     def load_state_dict(self, state: Mapping[str, Any], live: Collection[int]) -> None:
         self.note_moved(state)
         places, optimizers = self._known.places, self._optimizers()

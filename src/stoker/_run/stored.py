@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from stoker._errors import MissingRunError, RunFolderError
 from stoker._run.claim import is_claimed
+from stoker._run.database import Database
+from stoker._run.image import to_image
 from stoker._run.reader import RunReader
 from stoker._run.schema import HISTORY_FILE, explain, has_schema, is_busy
 from stoker._run.view import UnsettledError, View
@@ -57,6 +59,11 @@ class FolderReader(RunReader):
         self._refresh()
         return self._read(lambda connection: connection.execute(sql, parameters).fetchall())
 
+    def image(self) -> bytes:
+        """The whole history at one moment."""
+        self._refresh()
+        return self._read(to_image)
+
     def close(self) -> None:
         if self._held:
             self._held.connection.close()
@@ -100,3 +107,16 @@ class FolderReader(RunReader):
                 self._held = view
                 stack.pop_all()
             return result
+
+
+class ImageReader(RunReader):
+    """Reads a `FolderReader.image`, which no longer changes."""
+
+    def __init__(self, image: bytes) -> None:
+        self.run_dir, self._database = None, Database(image=image)
+
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        return self._database.query(sql, parameters)
+
+    def status(self) -> dict[str, Any]:
+        return self.entry("status", {"iterations_done": 0})

@@ -141,6 +141,11 @@ class RunWriter:
                 self._write("REPLACE INTO run VALUES (?, ?)", name, text)
                 self._written_entries[name] = text
 
+    def delete_entry(self, name: str) -> None:
+        with self.lock:
+            self._write("DELETE FROM run WHERE name = ?", name)
+            self._written_entries.pop(name, None)
+
     def stored_entry(self, name: str) -> Any:
         """An entry as the folder has it. Unlike a query, this does not write the status first."""
         database = self._open_database()
@@ -149,12 +154,18 @@ class RunWriter:
 
     def rewind(self, step: int, *, epochs: int, findings: int, row: Mapping[str, Any]) -> None:
         """Forget all that came after `step`, whose row is open again with the values `row`."""
-        self._write("DELETE FROM points WHERE key_id IN (SELECT id FROM keys) AND step >= ?", step)
-        self._write("DELETE FROM clock WHERE step > ?", step)
-        self._write("DELETE FROM epochs WHERE epoch > ?", epochs)
-        self._write("DELETE FROM findings WHERE id > ?", findings)
-        self._open_rows, self._written_rows = {step: self.files.values(row)}, {}
-        self._may_have_unused_files = True
+        of_any_key = "key_id IN (SELECT id FROM keys)"
+        with self.lock:
+            self._write(f"DELETE FROM points WHERE {of_any_key} AND step >= ?", step)
+            self._write("DELETE FROM clock WHERE step > ?", step)
+            self._write("DELETE FROM epochs WHERE epoch > ?", epochs)
+            self._write("DELETE FROM findings WHERE id > ?", findings)
+            self._open_rows, self._written_rows = {step: self.files.values(row)}, {}
+            self._may_have_unused_files = True
+
+    def forget_starts(self, step: int) -> None:
+        """Those from `step` on."""
+        self._write("DELETE FROM starts WHERE step >= ?", step)
 
     def flush(self) -> list[tuple[int, Row]]:
         """Write all rows, and return those before the current one, which are now final."""

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from stoker._forking import fork
 from stoker._loop.main_loop import MainLoop
 from stoker._script.examination import Examination
 from stoker._watch import run as watching
@@ -51,6 +52,7 @@ class OwnRuns:
         with (
             intercepting(MainLoop, "__init__", self._make_loop),
             intercepting(MainLoop, "run", self._run_loop),
+            intercepting(fork, "make_fork", lambda *_: None),  # As a resume, it starts from step 0.
             intercepting(watching, "watch", self._watch),
             intercepting(watching.WatchedRun, "step", self._step),
             intercepting(watching.WatchedRun, "__exit__", self._leave),

@@ -9,9 +9,10 @@ from stoker._checkpoint.store import CheckpointStore
 from stoker._checkpoint.weights import HELD_BEST
 from stoker._errors import InvalidTypeError, InvalidValueError, require_count
 from stoker._log.log import Log
-from stoker._loop.main_loop import MainLoop
+from stoker._loop.main_loop import MainLoop, rewinder_of
 from stoker._loop.triggers import Condition, SimpleExtension
 from stoker._parallel import ranks
+from stoker._run.reader import LAST_STEP
 from stoker._utils.modules import plain_state_dict
 from stoker.extensions._best_weights import modules_by_extension, on_host, scored_models
 from stoker.extensions._scores import Best
@@ -33,6 +34,8 @@ class Checkpoint(SimpleExtension):
         keep: how many of the newest checkpoints stay; `None` keeps all.
         best: a key of the log. Each new best score of it is saved, and that checkpoint stays too.
         mode: `"min"` or `"max"`. It is needed unless `best` is a loss.
+        keep_every: also save at each multiple of so many steps, and keep those checkpoints for
+            good. A fork or a replay then repeats fewer steps than that.
         background: training waits only for a copy on the host, which a thread then writes.
         trainable_only: store frozen parameters as checksums. The script must build them again.
     """
@@ -49,6 +52,7 @@ class Checkpoint(SimpleExtension):
     resets_state = True
 
     _held_best: dict[str, Any] | None = None
+    keep_every: int | None = None
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class Checkpoint(SimpleExtension):
         best: str | None = None,
         mode: str | None = None,
         *,
+        keep_every: int | None = None,
         background: bool = False,
         trainable_only: bool = False,
         **triggers: Any,
@@ -65,12 +70,15 @@ class Checkpoint(SimpleExtension):
             if not isinstance(value, bool):
                 raise InvalidTypeError(f"{option} is True or False, not {value!r}.")
         self.keep = None if keep is None else require_count("keep", keep)
+        self.keep_every = None if keep_every is None else require_count("keep_every", keep_every)
         self._best = None if best is None else Best(best, mode)
         super().__init__(**triggers)
 
     def set_conditions(self, **triggers: Any) -> Self:
         super().set_conditions(**triggers)
         self._spacing = None if any(triggers.values()) else Spacing()
+        if self.keep_every:
+            self.add_condition("after_batch", self._is_kept_step)
         return self.add_condition(_AFTER_A_SCORE, self._has_new_best) if self._best else self
 
     def on_attach(self) -> None:
@@ -91,6 +99,8 @@ class Checkpoint(SimpleExtension):
                 "Use after_batch or every_n_batches."
             )
         ranks.run_on_main(CheckpointStore(loop.log.run_dir).require_renames)
+        every = self.keep_every
+        rewinder_of(loop).keep(self.name, range(0, LAST_STEP, every) if every else ())
 
     def before_epoch(self) -> None:
         if self._best and self.main_loop.progress.epochs_done:
@@ -117,6 +127,9 @@ class Checkpoint(SimpleExtension):
     def after_last_checkpoint(self) -> None:
         if self._best:
             self._best.require_plausible(self.main_loop, self.name, finished=True)
+
+    def _is_kept_step(self, log: Log) -> bool:
+        return bool(self.keep_every) and not log.status["iterations_done"] % (self.keep_every or 1)
 
     def _has_new_best(self, log: Log) -> bool:
         best, loop = self._best, self.main_loop

@@ -73,6 +73,10 @@ class Doctor(TrainingExtension):
         if self._monitor:
             self._monitor.due = 0  # A stream's first epoch may have told the run's length.
 
+    def on_resumption(self) -> None:
+        if self._monitor:
+            self._monitor.due = 0  # The run may have gone back to an earlier step.
+
     def before_batch(self, batch: Any) -> None:
         self._last_batch = batch
         if (monitor := self._monitor) and self.main_loop.progress.step + 1 >= monitor.due:

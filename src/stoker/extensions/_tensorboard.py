@@ -94,6 +94,8 @@ class TensorBoard(TrainingExtension):
         return {"sizes": self._sizes, "histograms": self._histograms}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._close_file()  # In mid-run, the file is about to be cut back.
+        self._unwritten = io.BytesIO()
         self._sizes, self._histograms = dict(state["sizes"]), list(state["histograms"])
 
     def add_histogram(self, tag: str, values: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""Forks and replays: both repeat a stored run up to a step."""

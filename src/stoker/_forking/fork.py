@@ -1,0 +1,193 @@
+"""A loop whose run begins as a copy of another, up to a step."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from stoker._checkpoint.store import CheckpointStore
+from stoker._errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    RunFolderError,
+    StokerError,
+    require_count,
+    warn,
+)
+from stoker._forking.branch import Branch
+from stoker._forking.parent import Parent
+from stoker._forking.plan import Plan, make_plan
+from stoker._log.log import Log
+from stoker._loop.main_loop import MainLoop, place_of
+from stoker._parallel import ranks
+from stoker._remote.address import Address, locate
+from stoker._resume.policy import ORIGIN, is_unfinished_fork
+from stoker._resume.settings import is_seed
+from stoker._run.claim import Claim
+from stoker._run.folder import shown, sync
+from stoker._run.schema import CHECKPOINTS_FOLDER, HISTORY_FILE, LOCK_FILE
+from stoker._run.stored import FolderReader
+from stoker._run.values import flatten
+
+_SCRATCH = ".fork"  # It lies in the fork's folder, which all ranks see and which has room.
+
+
+class ForkedLoop(MainLoop):
+    """A `MainLoop` that first fills its folder from `fork`, unless that holds a run."""
+
+    def __init__(self, *arguments: Any, fork: Any, **options: Any) -> None:
+        if not (isinstance(fork, tuple | list) and len(fork) == 2):
+            raise InvalidTypeError(
+                "fork is a run's folder and a step, as in fork=('runs/a', 1200)."
+            )
+        self._parent, self._step = locate(fork[0]), require_count("fork's step", fork[1], least=0)
+        if options.get("run_dir") is None:
+            raise InvalidValueError("A fork needs a folder of its own: pass run_dir=...")
+        super().__init__(*arguments, **options)
+        if _is_within(place_of(self), self._parent):
+            raise InvalidValueError(
+                f"A fork never writes to its parent, {self._parent}, so its run_dir must lie "
+                "outside that. Choose another, or pass resume='new' for the next free name."
+            )
+
+    def run(self, epochs: int | None = None, steps: int | None = None) -> Log:
+        self._limits = (epochs, steps)
+        return super().run(epochs, steps)
+
+    @contextmanager
+    def _preparing(self, folder: Path) -> Iterator[None]:
+        with super()._preparing(folder):
+            if ranks.run_on_main(lambda: self._is_to_be_made(folder)):
+                make_fork(self, self._parent, self._step, self._limits)
+                self._attach_extensions()
+            yield
+
+    def _start_or_resume(self, epochs: int | None, steps: int | None) -> None:
+        super()._start_or_resume(epochs, steps)
+        # The steps from here on can be repeated only from a checkpoint that has the new settings.
+        if self._resumer and self._resumer.begins_fork:
+            self.save_checkpoint(at_once=True)
+
+    def _is_to_be_made(self, folder: Path) -> bool:
+        steps = CheckpointStore(folder).steps()
+        if not (folder / HISTORY_FILE).exists():
+            return not steps
+        try:
+            history = FolderReader(folder)
+        except RunFolderError:  # Opening it for the run will say what is wrong.
+            return not (steps or (folder / HISTORY_FILE).stat().st_size)
+        origin, listed = history.entry(ORIGIN), history.entry("checkpoints")
+        if origin and is_unfinished_fork(origin, steps, listed):
+            return True
+        if not (steps or listed or history.status()["iterations_done"]):
+            return True
+        name = Path(str(self._parent)).name  # The runs may have been moved together.
+        if not origin or (Path(origin["run"]).name, origin["step"]) != (name, self._step):
+            held = f"a fork of {origin['run']} at step {origin['step']}" if origin else "a run"
+            warn(
+                f"{shown(folder)} already holds {held}, so fork={(str(self._parent), self._step)} "
+                "has no effect. For a new fork, choose another run_dir or pass resume='new'."
+            )
+        return False
+
+
+def make_fork(
+    loop: MainLoop, place: Path | Address, step: int, limits: tuple[int | None, int | None]
+) -> None:
+    """All ranks call it. The loop's folder gets the run only once that is whole."""
+    folder, parents = loop.log.run_dir, list[Parent]()
+    assert folder is not None
+    scratch = folder / _SCRATCH
+    with ExitStack() as stack:
+
+        def plan_it() -> Plan:
+            with _explained(folder):
+                stack.enter_context(_claiming(folder))
+                parents.append(parent := Parent(place, scratch / "parent"))
+                plan = make_plan(parent, step, f"fork {place} at step {step}", scratch / "a/run")
+            _require_reach(plan, *limits)
+            return plan
+
+        def publish() -> None:
+            with _explained(folder):
+                (history := scratch / "b/run").mkdir(parents=True)
+                branch.write_history(history, loop.log.config)
+                parents[0].copy_side_files(step, folder)
+                _move_in(history / HISTORY_FILE, plan.folder / CHECKPOINTS_FOLDER, folder)
+
+        plan = ranks.run_on_main(plan_it)
+        branch = Branch(loop, plan, parents[0] if parents else None)
+        branch.repeat(str(place))
+        ranks.run_on_main(publish)
+    if ranks.is_main() and not loop.quiet:
+        print(f"Forked {place} at step {step}.", flush=True)
+        if branch.ignores_seed and not any(map(is_seed, flatten(loop.log.config))):
+            print(
+                "The random state is the parent's. To use the new seed, pass config={'seed': ...}."
+            )
+
+
+@contextmanager
+def _claiming(folder: Path) -> Iterator[None]:
+    """No other process forks into the folder meanwhile. A refusal leaves nothing in it."""
+    claim = Claim(folder)
+    try:
+        with closing(claim):
+            shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+            try:
+                yield
+            finally:
+                shutil.rmtree(folder / _SCRATCH, ignore_errors=True)
+    finally:
+        if not (folder / HISTORY_FILE).exists():
+            with suppress(OSError):  # The folder stays if it has the user's own files.
+                (folder / LOCK_FILE).unlink()
+                folder.rmdir()
+
+
+def _move_in(history: Path, checkpoints: Path, folder: Path) -> None:
+    """The checkpoints come last. Until then, the next start makes the fork again."""
+    if (folder / CHECKPOINTS_FOLDER).exists():
+        shutil.rmtree(folder / CHECKPOINTS_FOLDER)
+    for file in sorted(folder.glob(f"{HISTORY_FILE}*"), reverse=True):
+        file.unlink()
+    for file in (history, *checkpoints.glob("*/*"), *checkpoints.iterdir()):
+        sync(file)
+    os.replace(history, folder / HISTORY_FILE)
+    sync(folder)
+    os.replace(checkpoints, folder / CHECKPOINTS_FOLDER)
+    sync(folder)
+
+
+def _require_reach(plan: Plan, epochs: int | None, steps: int | None) -> None:
+    ends = {
+        f"steps={steps}": steps,
+        f"epochs={epochs}": ({0: 0} | plan.epoch_ends).get(epochs or 0),
+    }
+    for limit, end in ends.items():
+        if "None" not in limit and end is not None and end < plan.step:
+            raise InvalidValueError(
+                f"Cannot {plan.task}: {limit} ends the run before that, at step {end}. The limits "
+                "are totals, which count the parent's part too."
+            )
+
+
+def _is_within(place: Path | Address | None, outer: Path | Address) -> bool:
+    if isinstance(place, Path) and isinstance(outer, Path):
+        return place.resolve().is_relative_to(outer.resolve())
+    return f"{place}/".startswith(f"{outer}/")
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except StokerError:
+        raise
+    except OSError as error:
+        raise RunFolderError(
+            f"Cannot make the fork in {shown(folder)}: {error}. Check the permissions of both "
+            "runs, and the free space."
+        ) from error

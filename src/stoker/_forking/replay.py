@@ -1,0 +1,67 @@
+"""`replay`: one step of a stored run, ready to be taken again by hand."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from stoker._algorithms.base import schedule_free_of
+from stoker._algorithms.schedule_free import begin_training
+from stoker._errors import InvalidStateError, InvalidTypeError, InvalidValueError, require_count
+from stoker._forking.parent import Parent
+from stoker._forking.plan import Plan, make_plan
+from stoker._forking.repetition import Arrived, Repetition
+from stoker._loop.main_loop import MainLoop, is_running, place_of
+from stoker._parallel import ranks
+from stoker._utils import rng
+
+
+class _Replay(Repetition):
+    batch: Any
+    random_state: rng.RandomState
+
+    def _adopt(self, undo: ExitStack) -> None:
+        super()._adopt(ExitStack())  # The step that is left to take needs the run's settings too.
+
+    def _before_next_update(self, batch: Any) -> None:
+        self.batch, self.random_state = batch, rng.capture()
+        raise Arrived
+
+
+def replay(loop: MainLoop, step: int) -> Any:
+    """The batch of `step` in the loop's `run_dir`, with all else as it was just before that step.
+
+    It loads the nearest earlier checkpoint, and repeats the steps from there. It raises
+    `ResumeError` unless they come out as the history has them. The run's folder is only read.
+
+    Args:
+        loop: from `make_loop`, built as for the run. It need not have run.
+        step: counted from 1, as in the log. It may be the step at which the run failed.
+
+    Example:
+        batch = stoker.replay(loop, 1201)
+        loss, diagnostics, output = loop.algorithm.process_batch(batch)  # as in step 1201
+    """
+    if not isinstance(loop, MainLoop):
+        raise InvalidTypeError(
+            f"replay takes a loop first, not a {type(loop).__name__}. Make one with "
+            "stoker.make_loop(algorithm, train, ..., run_dir=...), with the arguments of fit."
+        )
+    step, place = require_count("step", step), place_of(loop)
+    if place is None:
+        raise InvalidValueError("replay reads a stored run: give make_loop that run's run_dir.")
+    if is_running(loop):
+        raise InvalidStateError("This loop is running. Call replay after run() has ended.")
+    ranks.join()
+    with ExitStack() as stack:
+
+        def plan_it() -> Plan:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stoker-")))
+            parent = Parent(place, scratch / "parent")
+            return make_plan(parent, step - 1, f"replay step {step} of {place}", scratch / "run")
+
+        repetition = _Replay(loop, ranks.run_on_main(plan_it))
+        repetition.repeat(str(place))
+    begin_training(schedule_free_of(loop.algorithm))
+    rng.restore(repetition.random_state)
+    return repetition.batch

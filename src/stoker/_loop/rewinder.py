@@ -1,0 +1,109 @@
+"""Taking a run back to an earlier state in mid-run, with its history and its checkpoints."""
+
+import copy
+from collections.abc import Callable, Container
+from dataclasses import replace
+
+from stoker._checkpoint.checkpointer import Checkpointer
+from stoker._checkpoint.run_state import RunState, copy_of
+from stoker._checkpoint.store import Snapshot
+from stoker._errors import InvalidStateError
+from stoker._loop.rng_isolation import RngIsolation
+from stoker._mirror.uploads import Uploads
+from stoker._parallel import ranks
+from stoker._resume.resumer import Resumer
+from stoker._run.writer import RunWriter
+
+
+class Rewinder:
+    """One loop's way back. All ranks make the same calls, at the same step.
+
+    Attributes:
+        is_due: a way back has been asked for. The loop takes it before its next batch, and saves
+            no checkpoint until then.
+    """
+
+    def __init__(
+        self, writer: RunWriter, checkpointer: Checkpointer | None, uploads: Uploads
+    ) -> None:
+        self._writer, self._checkpointer, self._uploads = writer, checkpointer, uploads
+        self.close()
+
+    def open(
+        self, state: Callable[[], RunState], isolation: RngIsolation, resumer: Resumer | None
+    ) -> None:
+        self._state, self._isolation, self._resumer = state, isolation, resumer
+
+    def close(self) -> None:
+        self._state = _not_running
+        self._request: tuple[Snapshot | int, Callable[[], None]] | None = None
+        self.is_due = False
+
+    def keep(self, owner: str, steps: Container[int]) -> None:
+        """No save drops the checkpoints of `steps`, until `owner` names others in their place."""
+        if self._checkpointer:
+            self._checkpointer.kept[owner] = steps
+
+    def saved_steps(self) -> list[int]:
+        """Those of the checkpoints in the run's folder. It waits for a save that is under way."""
+        if not self._checkpointer:
+            return []
+        self._checkpointer.settle(wait=True, is_followed=True)
+        return ranks.run_on_main(self._checkpointer.store.steps)
+
+    def snapshot(self) -> Snapshot:
+        """A copy of this rank's state in memory. Take it where a checkpoint would be whole.
+
+        Call the loop's `flush` first.
+        """
+        state, progress = self._state(), self._writer.progress
+        with self._isolation.isolated("Checkpoint", "save"):  # A `state_dict` may draw.
+            taken = state.copy()
+        best = dict(self._checkpointer.best) if self._checkpointer else {}
+        facts = {"step": progress.step, "epochs": progress.epochs_done, "best": best or None}
+        return replace(taken, manifest=facts)
+
+    def request(self, target: Snapshot | int, then: Callable[[], None] = lambda: None) -> None:
+        """Go back to a snapshot, or to the checkpoint of a step, once this callback has ended.
+
+        Every extension gets its state of that time, and `on_resumption`. `then` runs after that,
+        and is the place for what must outlive the way back.
+        """
+        self._request, self.is_due = (target, then), True
+
+    def go_back(self) -> Callable[[], None]:
+        """For the loop, between two steps and after a flush. The result is the request's `then`."""
+        assert self._request
+        (target, then), self._request, self.is_due = self._request, None, False
+        state, progress = self._state(), self._writer.progress
+        saved = self._read(target, state)
+        # A kill must find no checkpoint that is ahead of the history.
+        if self._checkpointer:
+            self._checkpointer.go_back(saved.manifest["step"], saved.manifest["best"] or {})
+            self._uploads.drop_after(saved.manifest["step"])
+        seconds, verdict = progress.elapsed(), progress.status.get("resume_check")
+        if self._resumer:
+            self._resumer.load_hidden(saved)
+        state.load_model(saved)
+        with self._writer.lock:  # The writer's thread must not see the new step with the old rows.
+            state.load(saved)
+        if self._resumer:
+            self._resumer.after_going_back()
+        progress.set_clock(max(ranks.all_gather(seconds)))  # The time was spent all the same.
+        if verdict:
+            progress.status["resume_check"] = verdict
+        return then
+
+    def _read(self, target: Snapshot | int, state: RunState) -> Snapshot:
+        if isinstance(target, Snapshot):  # Loading takes shards as they are, and edits the state.
+            saved = copy_of(target) if state.is_sharded else target
+            return replace(saved, state=copy.deepcopy(saved.state))
+        if not (self._resumer and target in self.saved_steps()):
+            raise InvalidStateError(
+                f"The run cannot go back to step {target}: it has no checkpoint."
+            )
+        return self._resumer.read_again(target)
+
+
+def _not_running() -> RunState:
+    raise InvalidStateError("A run's state can be taken only during run().")
