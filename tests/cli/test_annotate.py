@@ -15,7 +15,7 @@ from interruptions import files_in, stopped_at, undisturbed
 from viewer.written_runs import CONTROL, MARKUP, add_epoch, write_damaged, write_run, writing
 
 from benchmarks.trials import make_loop, make_parts, outcome
-from stoker import StokerError, StokerWarning, annotate, open_run, watch
+from stoker import StokerError, StokerWarning, annotate, fit, open_run, watch
 from stoker._run.catalog import reading
 from stoker._viewer.api import RunTable, curve_answer, run_answer
 
@@ -171,6 +171,18 @@ def test_a_resume_neither_sees_nor_loses_them(tmp_path):
     assert "test/loss" not in list(log.keys())
     shutil.rmtree(tmp_path / "annotations")
     assert outcome(tmp_path) == undisturbed("tensors", 2)
+
+
+def test_a_fork_starts_without_any(tmp_path):
+    def train(name, **options):
+        options |= {"doctor": False, "progress": False, "run_dir": tmp_path / name}
+        fit(toys.Echo(), toys.ones(2), epochs=1, **options)
+
+    train("a")
+    annotate(tmp_path / "a", tags="paper", values={"test/loss": 0.5})
+    train("b", fork=(tmp_path / "a", 2))
+    assert open_run(tmp_path / "b").tags == []
+    assert "test/loss" not in list(open_run(tmp_path / "b").keys())
 
 
 def test_a_watched_run_does_not_take_them_into_its_history(tmp_path):

@@ -10,9 +10,10 @@ import toys
 from interruptions import stopped_at, undisturbed
 from torch.utils.data import DataLoader, Dataset
 
+import stoker
 from benchmarks.trials import make_loop, make_parts, outcome
-from stoker import MainLoop, StokerWarning, open_run, watch
-from stoker.extensions import SystemMonitor
+from stoker import MainLoop, StokerWarning, open_run, replay, watch
+from stoker.extensions import Checkpoint, SystemMonitor
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 
@@ -71,6 +72,20 @@ def test_a_resume_is_exact_and_a_finished_run_stays_as_it_was(tmp_path):
     assert list(before) == [2, log.status["iterations_done"]]
     make_loop(make_parts("augmented"), tmp_path, [SystemMonitor()]).run(2)
     assert toys.points(open_run(tmp_path), "system/memory_gb") == before
+
+
+def test_forks_and_replays_repeat_the_steps_that_it_has_sampled(tmp_path):
+    def loop(name, **options):
+        extensions = [SystemMonitor(after_batch=True), Checkpoint(every_n_batches=2, keep=None)]
+        options |= {"run_dir": tmp_path / name, "doctor": False, "progress": False}
+        return stoker.make_loop(toys.descent(), toys.loader(), extensions=extensions, **options)
+
+    parent = loop("a").run(1)
+    fork = loop("b", fork=(tmp_path / "a", 3)).run(1)
+    assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
+    old, new = (log.series("system/steps_per_second").values.tolist() for log in (parent, fork))
+    assert (len(new), new[:3]) == (5, old[:3])
+    assert torch.equal(replay(loop("a"), 4)[0], toys.dataset()[24:32][0])
 
 
 @pytest.mark.parametrize("batch_size", [None, 5])

@@ -222,12 +222,13 @@ class RunWriter:
         self._stops_on_loss = open_rows
         self._open_database().keep_committing(write_if_stale)
 
-    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        """For a `LiveReader`: the answer includes the open rows."""
+    def query(self, sql: str, parameters: Sequence[Any] = (), open_rows: bool = True) -> list[Any]:
+        """For a `LiveReader`. Without `open_rows`, the answer may lack the unflushed rows."""
         if self._database is None:
             assert self.run_dir is not None
             return FolderReader(self.run_dir).query(sql, parameters)
-        self._write_open_rows()
+        if open_rows:
+            self._write_open_rows()
         return self._database.query(sql, parameters)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -276,11 +277,15 @@ def _news(row: Row, written: Row) -> Row:
 class LiveReader(RunReader):
     """Reads what a writer in this process has been given, committed or not."""
 
-    def __init__(self, writer: RunWriter) -> None:
-        self.run_dir, self._writer = writer.run_dir, writer
+    def __init__(self, writer: RunWriter, open_rows: bool = True) -> None:
+        self.run_dir, self._writer, self._open_rows = writer.run_dir, writer, open_rows
+
+    def flushed(self) -> "LiveReader":
+        """For another thread: it leaves the open rows alone, and never waits for a device."""
+        return LiveReader(self._writer, open_rows=False)
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        return self._writer.query(sql, parameters)
+        return self._writer.query(sql, parameters, self._open_rows)
 
     def status(self) -> dict[str, Any]:
         return self._writer.progress.status

@@ -15,6 +15,7 @@ from stoker.extensions._stopping import EarlyStopping, FinishAfter, TrackTheBest
 from stoker.extensions._system_monitor import SystemMonitor
 from stoker.extensions._tensorboard import TensorBoard
 from stoker.extensions._timing import Timing
+from stoker.extensions._trackers import MLflow, WandB
 from stoker.extensions._validation import Validation
 from stoker.extensions._weight_monitor import WeightMonitor
 
@@ -26,6 +27,7 @@ __all__ = [
     "EarlyStopping",
     "FinishAfter",
     "GradientMonitor",
+    "MLflow",
     "Printing",
     "Profiler",
     "ProgressBar",
@@ -38,5 +40,6 @@ __all__ = [
     "TrackTheBest",
     "TrainingExtension",
     "Validation",
+    "WandB",
     "WeightMonitor",
 ]

@@ -1,0 +1,1 @@
+"""Sending a run to an experiment tracker. This imports no torch."""
