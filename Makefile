@@ -1,5 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# What is compiled at the install. The rest is compiled when it is first imported.
+PRECOMPILE ?= .venv/lib
+# The tests start hundreds of processes, and this would make each compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint pytest test-gpu bench
 
@@ -12,13 +16,13 @@ test: lint pytest
 lint: .venv/.timm
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	@# With a low priority, it uses the moments when tests that run beside it wait.
+	nice $(BIN)/mypy
 	$(BIN)/lint-imports
 
 pytest: .venv/.timm
-	@# The tests start hundreds of processes, and PYTHONDONTWRITEBYTECODE would make each compile.
-	@$(BIN)/python -m compileall -q src benchmarks tests
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+	@# A file stays on one worker, so that its fixtures and reference runs are made once.
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 	@command -v weed >/dev/null || echo "The tests against an S3 server were skipped: \
 	SeaweedFS's weed is not on the PATH. docs/storage.md says how to install it."
 
@@ -46,5 +50,5 @@ $(BIN)/python:
 	@echo "Installing Stoker and its '$*' extra into .venv. The first time takes a few minutes."
 	@$(BIN)/python -m pip install -qq --no-compile -c constraints.txt -e ".[$*]"
 	@# This uses all cores, and skips the libraries' own tests. Some samples do not parse.
-	@$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
+	@$(BIN)/python -m compileall -qq -j 0 -x /tests/ $(PRECOMPILE) || true
 	@touch $@

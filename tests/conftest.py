@@ -65,7 +65,12 @@ def pytest_collectstart():
 
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise go through all the imported libraries.
+    gc.set_threshold(20_000)  # With the usual 700, collecting takes a twentieth of the time.
     gc.enable()
+
+
+def pytest_runtest_setup():
+    gc.collect(1)  # The last test's garbage may hold a loader's workers.
 
 
 @pytest.fixture

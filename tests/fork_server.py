@@ -46,6 +46,7 @@ def serve(modules):
     for name in modules:
         importlib.import_module(name)
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, 0], [], [])[0]:
@@ -99,6 +100,10 @@ def become(arguments, folder, environment):
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
+    if "WORLD_SIZE" in environment:
+        # Where cores are short, Gloo's thread wakes, displaces the thread whose lock it wants, and
+        # spins. Under this policy it waits for its turn.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if threads := environment.get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))
     torch.default_generator.seed()  # Python's `random` seeds itself after a fork.

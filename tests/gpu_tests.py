@@ -5,8 +5,7 @@ import pytest
 
 class GpuTestsOnly:
     def pytest_configure(self, config):
-        for marker in ("timeout", "xdist_group"):  # Their plug-ins may be missing.
-            config.addinivalue_line("markers", marker)
+        config.addinivalue_line("markers", "timeout")  # Its plug-in may be missing.
 
     def pytest_ignore_collect(self, collection_path):
         """The other tests are not even imported."""

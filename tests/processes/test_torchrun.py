@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import stoker
 from stoker._run.stored import FolderReader
 
-pytestmark = [pytest.mark.xdist_group("torchrun"), pytest.mark.timeout(3 * launching.TIME_LIMIT)]
+pytestmark = pytest.mark.timeout(3 * launching.TIME_LIMIT)
 on_any_count = pytest.mark.parametrize("count", [1, 2, 3])
 on_several = pytest.mark.parametrize("count", [2, 3])
 

@@ -7,8 +7,6 @@ from processes import launching
 from recipes import two_ranks
 from recipes.recipe_tools import assert_close
 
-pytestmark = pytest.mark.xdist_group("recipes")
-
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -20,7 +20,6 @@ import stoker
 
 pytestmark = [
     pytest.mark.filterwarnings("error::stoker.StokerWarning"),
-    pytest.mark.xdist_group("format 1 cases"),  # Each case is then resumed only once.
     pytest.mark.parametrize("name", cases.CASES),
 ]
 

@@ -5,7 +5,7 @@ import torch
 from processes import launching
 from sharding import mishaps
 
-pytestmark = [pytest.mark.xdist_group("mishaps"), pytest.mark.timeout(300)]
+pytestmark = pytest.mark.timeout(300)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import stoker
 from stoker._cli.commands import app
 
-pytestmark = [pytest.mark.xdist_group("sharding"), pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 # Later launches resume what earlier ones have saved. The last scenario of two ranks kills one.
 SCENARIOS = {
     2: "numbers:fsdp numbers:tp saves:fsdp resumes:fsdp:whole doctor:fsdp:20 refusals:fsdp "

@@ -94,7 +94,6 @@ def train_everything(steps, **options):
     return algorithm, log
 
 
-@pytest.mark.xdist_group("inductor")
 def test_inductor_with_groups_clipping_a_schedule_dropout_batch_norm_and_a_short_batch(tmp_path):
     plain, optimizer, scheduler = everything()
     losses = by_hand(plain, [optimizer], GREY * 3, scheduler, clip=0.5)
@@ -119,7 +118,6 @@ def test_inductor_with_groups_clipping_a_schedule_dropout_batch_norm_and_a_short
     assert list(again.series("activations/0/std").steps) == [3, 6, 9, 12, 15]
 
 
-@pytest.mark.xdist_group("inductor")
 def test_inductor_with_bf16_mapping_batches_and_a_label_out_of_range():
     data, plain, model = batches(*[8] * 8), mlp(), mlp()
     by_hand(plain, [optim.SGD(plain.parameters(), 0.1)], data, dtype=torch.bfloat16)

@@ -9,6 +9,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -120,3 +121,7 @@ _COMPOSITES = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
 }
+
+if __name__ == "__main__" and COMPILER:  # CI builds the library into pytest's cache ahead of time.
+    (folder := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
+    build(folder)

@@ -32,10 +32,7 @@ from stoker._remote.address import locate
 from stoker._remote.storage import Storage
 
 EPOCH = len(make_parts("augmented")["train"])
-pytestmark = [
-    pytest.mark.xdist_group("s3"),  # One server is then enough.
-    pytest.mark.filterwarnings("error::stoker.StokerWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 
 
 def on_another_machine(environment, name):

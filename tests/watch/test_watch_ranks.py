@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from processes import launching
 from torch import nn
 
 from stoker import open_run, watch
@@ -72,9 +72,7 @@ def main(folder):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = ["--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, *options, __file__, folder], check=True, timeout=200)
+    launching.run(folder, 2, __file__, folder)
     return folder, *(json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1))
 
 

@@ -3,8 +3,8 @@ import copy
 import os
 import signal
 import subprocess
-import sys
 
+import forking
 import pytest
 import torch
 import toys
@@ -174,7 +174,7 @@ with stoker.watch(model, torch.optim.SGD(model.parameters()), {str(tmp_path)!r})
     run.flush()
     os.kill(os.getpid(), 9)
 """
-    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
+    assert subprocess.run([forking.python(), "-c", code]).returncode == -signal.SIGKILL
     assert open_run(tmp_path).status["state"] == "dead"
     points, *_ = Script(tmp_path).run(1, start_step=3)
     assert list(points["batch/loss"]) == [1, 2, 3, 4]
