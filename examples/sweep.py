@@ -1,9 +1,13 @@
 """An Optuna sweep over a tabular regressor, on scikit-learn's diabetes data (Efron et al., 2004).
 
+Each setting is trained with three seeds, and judged by their mean. To see them as bands, run
+`stoker view runs/sweep` and group by `lr` and `width`.
+
 The study is seeded and lives in memory. Run again, it proposes the same trials, and each finished
 one is only reopened.
 """
 
+import statistics
 import subprocess
 import sys
 
@@ -19,7 +23,8 @@ from stoker.evaluation import Regression
 from stoker.extensions import TrainingExtension
 
 args = options.parse("sweep")
-trials, epochs = (3, 3) if args.quick else (20, 40)
+grid = {"lr": [3e-4, 3e-3, 3e-2], "width": [16, 128]}
+trials, epochs = (2, 2) if args.quick else (6, 40)
 seed_everything(0)
 columns = (torch.tensor(part).float() for part in load_diabetes(return_X_y=True))
 table = TensorDataset(*((column - column.mean(0)) / column.std(0) for column in columns))
@@ -48,36 +53,38 @@ class Report(TrainingExtension):
                 self.trial.report(loss, int(step))
 
 
-def objective(trial):
-    seed_everything(trial.number)
-    width = trial.suggest_int("width", 8, 128, log=True)
-    dropout = nn.Dropout(trial.suggest_float("dropout", 0, 0.5, step=0.1))
-    model = nn.Sequential(nn.Linear(10, width), nn.ReLU(), dropout, nn.Linear(width, 1))
-    optimizer = torch.optim.AdamW(
-        model.parameters(), trial.suggest_float("lr", 1e-4, 3e-2, log=True)
-    )
-    log = fit(
-        GradientDescent(Pipeline(model, Regression()), optimizer),
+def train(settings, seed, epochs, extensions=()):
+    seed_everything(seed)
+    lr, width = settings["lr"], settings["width"]
+    model = nn.Sequential(nn.Linear(10, width), nn.ReLU(), nn.Dropout(0.3), nn.Linear(width, 1))
+    return fit(
+        GradientDescent(Pipeline(model, Regression()), torch.optim.AdamW(model.parameters(), lr)),
         DataLoader(train_set, 32, shuffle=True),
         DataLoader(valid_set, 128),
         epochs=epochs,
-        extensions=[Report(trial)],
-        config=trial.params,
-        run_dir=args.run_dir / f"trial-{trial.number:02}",
+        extensions=extensions,
+        config=settings | {"seed": seed},
+        run_dir=args.run_dir / f"lr{lr}-width{width}-seed{seed}",
         progress=False,
     )
-    if log.status["stop_reason"] == "pruned":
+
+
+def objective(trial):
+    settings = {name: trial.suggest_categorical(name, values) for name, values in grid.items()}
+    # The pruner watches the first seed. The others train for as long as that one did.
+    first = train(settings, 0, epochs, [Report(trial)])
+    others = [train(settings, seed, first.status["epochs_done"]) for seed in (1, 2)]
+    if first.status["stop_reason"] == "pruned":
         raise optuna.TrialPruned
-    return log.series("valid/loss").values.min()
+    return statistics.mean(log.series("valid/loss").values.min() for log in [first, *others])
 
 
-pruner = optuna.pruners.MedianPruner(n_startup_trials=trials // 4, n_warmup_steps=epochs * 2)
-study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0), pruner=pruner)
+pruner = optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=epochs * 4)
+study = optuna.create_study(sampler=optuna.samplers.GridSampler(grid, seed=0), pruner=pruner)
 study.optimize(objective, n_trials=trials)
 
-complete = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
-best = sorted(complete, key=lambda trial: trial.value)[:3]
-folders = [args.run_dir / f"trial-{trial.number:02}" for trial in best]
-subprocess.run([sys.executable, "-m", "stoker", "compare", *folders], check=True)
-print(f"Pruned {trials - len(complete)} of {trials} trials.")
+compare = [sys.executable, "-m", "stoker", "compare", args.run_dir, "--group-by", "lr,width"]
+subprocess.run(compare, check=True)
+pruned = study.get_trials(states=[optuna.trial.TrialState.PRUNED])
+print(f"Pruned {len(pruned)} of {trials} trials. The best is {study.best_params}.")
 print(f"Best validation error: {study.best_value:.3f}, of a target with variance 1")

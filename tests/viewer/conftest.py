@@ -3,7 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -28,6 +28,19 @@ def browser():
 
 @pytest.fixture
 def open_page(browser):
+    with opening_pages(browser) as open_page:
+        yield open_page
+
+
+@pytest.fixture(scope="module")
+def open_shared_page(browser):
+    """For a page that several tests use, as each new one takes a second to start Plotly."""
+    with opening_pages(browser) as open_page:
+        yield open_page
+
+
+@contextmanager
+def opening_pages(browser):
     """Opens an address. The test fails on a console error, a dialog or a request elsewhere."""
     problems = []
 

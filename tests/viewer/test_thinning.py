@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker._reports.downsample import downsample, downsample_together
+from stoker._reports.downsample import downsample, downsample_together, sample
 from stoker._run.writer import LiveReader, RunWriter
 
 VALUES = st.floats(-1e30, 1e30) | st.sampled_from([math.nan, math.inf, -math.inf, 3, "text"])
@@ -39,6 +39,26 @@ def test_thinning_keeps_real_points_and_every_kind_of_extreme(values, buckets, f
         found, true = (extreme(filter(math.isfinite, v), default=None) for v in (kept, inside))
         assert found == true
     assert all(map(math.isfinite, kept)) == all(map(math.isfinite, inside))
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    st.dictionaries(st.integers(0, 300), st.floats(allow_infinity=False), min_size=1, max_size=80),
+    st.integers(1, 20),
+    st.integers(0, 100),
+    st.integers(0, 300),
+)
+def test_a_sample_is_the_first_point_of_each_bucket(values, buckets, first, length):
+    last = first + length
+    points, width = sample(log_of(key=values), "key", buckets, first, last)
+
+    inside = sorted(step for step in values if first <= step <= last)
+    firsts = {step // width: step for step in reversed(inside)}.values()
+    before, after = sorted(n for n in values if n < first), sorted(n for n in values if n > last)
+    steps = sorted({*before[-1:], *firsts, *inside[-1:], *after[:1]})
+    np.testing.assert_equal(points, [(step, values[step]) for step in steps])
+    assert len(points) <= buckets + 4
+    assert width == 1 or len(inside) > buckets
 
 
 def test_each_bucket_keeps_its_minimum_maximum_and_mean():

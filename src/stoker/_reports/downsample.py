@@ -53,11 +53,13 @@ def sample(
     Unlike `downsample`, it misses what lies between them. Runs of any length are read at
     multiples of a power of two, so a shorter run has a point wherever a longer one has.
     """
-    inside, width = reader.points(key, first, last, limit=buckets + 1), 1
-    if (bounds := reader.step_bounds(key, first, last)) and len(inside) > buckets:
+    is_long = reader.has_more_points(key, first, last, than=buckets)
+    if is_long and (bounds := reader.step_bounds(key, first, last)):
         low, high = bounds
         width = _bucket_width(high - low + 1, buckets)
         inside = reader.spaced_points(key, low, high, width) + reader.points(key, high, high)
+    else:
+        inside, width = reader.points(key, first, last), 1
     return Sample(_with_neighbours(reader, key, inside, first, last), width)
 
 
@@ -88,8 +90,8 @@ def _with_neighbours(
 ) -> list[Point]:
     """In order, and without text."""
     points = dict(inside)
-    if first and (before := reader.step_bounds(key, 0, first - 1)):
-        points.update(reader.points(key, before[1], before[1]))
+    if first:
+        points.update(reader.point_before(key, first))
     if last < LAST_STEP:
         points.update(reader.points(key, last + 1, limit=1))
     return [point for point in sorted(points.items()) if not isinstance(point[1], str)]

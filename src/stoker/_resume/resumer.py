@@ -30,6 +30,7 @@ from stoker._resume.settings import (
 from stoker._run.environment import describe_start
 from stoker._run.writer import Row, RunWriter
 from stoker._utils import rng
+from stoker._utils.modules import module_types
 from stoker._utils.stateful import Accessor, expecting_changes, noting_mismatches
 
 __all__ = ["Resumer", "RunObjects"]
@@ -117,6 +118,7 @@ class Resumer:
             self._checkpointer.begin(self._settings)
         writer.set_entry("config", writer.config)
         writer.set_entry("settings", self._settings)
+        writer.set_entry("modules", module_types(objects.algorithm.model))
         self._auditor.after_flush(concluding=False)
         if ranks.is_main():
             fork = {"fork": True} if self.begins_fork else {}

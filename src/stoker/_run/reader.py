@@ -203,6 +203,14 @@ class RunReader(ABC):
         sql = f"SELECT step, value {_IN_RANGE} ORDER BY step LIMIT ?"
         return [(step, _decoded(x)) for step, x in self.query(sql, (key, first, last, limit))]
 
+    def point_before(self, key: str, step: int) -> list[Point]:
+        """The nearest one, or none."""
+        sql = f"SELECT step, value {_OF_KEY} AND step < ? ORDER BY step DESC LIMIT 1"
+        return [(n, _decoded(x)) for n, x in self.query(sql, (key, step))]
+
+    def has_more_points(self, key: str, first: int, last: int, *, than: int) -> bool:
+        return bool(self.query(f"SELECT 1 {_IN_RANGE} LIMIT 1 OFFSET ?", (key, first, last, than)))
+
     def spaced_points(self, key: str, first: int, last: int, width: int) -> list[Point]:
         """The first point from each multiple of `width` on. Each costs one look-up, and no scan."""
         span = (first - first % width, width, width, last, key, first)

@@ -57,6 +57,12 @@ def plain_name(root: nn.Module, name: str) -> str:
     return ".".join(kept)
 
 
+def module_types(root: nn.Module) -> dict[str, str]:
+    """The class of each submodule, by its plain name."""
+    named = root.named_modules()
+    return {plain_name(root, name): type(unwrap(module)).__name__ for name, module in named}
+
+
 def plain_state_dict(module: nn.Module) -> dict[str, Any]:
     return {plain_name(module, name): value for name, value in module.state_dict().items()}
 

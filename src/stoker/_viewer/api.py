@@ -9,15 +9,17 @@ from stoker._reports import summary
 from stoker._reports.downsample import downsample, downsample_together, sample
 from stoker._run.annotations import ANNOTATIONS_FOLDER
 from stoker._run.catalog import HOW_TO_MAKE_A_RUN
+from stoker._run.folder import shown
 from stoker._run.keys import chart_rank, charts, layer_of, visible
 from stoker._run.matrices import without_cells
 from stoker._run.reader import LAST_STEP, RunReader
 from stoker._run.schema import HISTORY_FILE
+from stoker._viewer.layer_rows import describe_rows
 
 _CURVE_BUCKETS = 1500
 _BAND_BUCKETS = 300
 _LAYER_BUCKETS = 256
-_AXIS_POINTS = 1000
+_AXIS_POINTS = 250
 _TEXTS_SHOWN, _TEXT_LENGTH = 20, 5000
 
 
@@ -31,6 +33,10 @@ class RunTable:
     def answer(self, runs: Mapping[str, Path]) -> dict[str, Any]:
         rows = {name: self._row(name, folder) for name, folder in runs.items()}
         self._rows = rows
+        names = {shown(folder): name for name, folder in runs.items()}
+        for row in rows.values():
+            if origin := row.get("origin"):
+                origin["parent"] = names.get(origin["run"])
         return {
             "title": self._title,
             "runs": list(rows.values()),
@@ -101,7 +107,9 @@ def layers_answer(
     places = {name: layer_of(name) for name in reader.number_keys()}
     layers = {name: place[1] for name, place in places.items() if place and place[0] == key}
     steps, cells = downsample_together(reader, list(layers), _LAYER_BUCKETS, first, last)
-    return {"layers": list(layers.values()), "steps": steps, "cells": cells}
+    names = list(layers.values())
+    types, cells = describe_rows(reader, key, names, cells)
+    return {"layers": names, "types": types, "steps": steps, "cells": cells}
 
 
 def _stamps(folder: Path) -> list[tuple[int, int]]:

@@ -34,7 +34,8 @@ def write_report(runs: Mapping[str, Path], path: Path) -> None:
         return f"<{element}>{source}</{element}>"
 
     references = (
-        r'<script src="assets/(?P<script>[\w.]+)"></script>'
+        r'<(?:script src|link rel="preload" as="script" href)="assets/(?P<script>[\w.]+)">'
+        r"(?:</script>)?"
         r'|<link rel="stylesheet" href="assets/(?P<style>[\w.]+)">'
         r'|"assets/(?P<icon>\w+\.svg)"'
         r"|(?P<data><!-- saved data -->)"

@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -44,6 +45,7 @@ _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg
 def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
     """The page for the runs under `root`, for a server that listens on `host`."""
     files, table, runs = assets(), RunTable(root.name), find_runs(root)
+    one_at_a_time = threading.Lock()
 
     def folder_of(request: Request, name: str | None = None) -> Path:
         # A name is only ever looked up among the runs found, and never made into a path.
@@ -68,22 +70,29 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
 
     def ranged(answer: Callable[..., Any]) -> Callable[[Request], Response]:
         def endpoint(request: Request) -> Response:
+            span = _span(request)
             with reading(folder_of(request)) as reader:
-                return _json(answer(reader, *_key_and_span(request)))
+                return _json(answer(reader, request.query_params.get("key", ""), *span))
 
         return endpoint
 
     def each(answer: Callable[..., Any]) -> Callable[[Request], Response]:
-        """A list with an answer for every run that is named: a sweep has too many to ask singly."""
+        """Answers by run and then by key, for all that are named: a sweep has too many to ask."""
 
-        def one(request: Request, name: str) -> Any:
+        def one(request: Request, name: str) -> list[Any]:
+            keys, span = request.query_params.getlist("key"), _span(request)
             try:
                 with reading(folder_of(request, name)) as reader:
-                    return answer(reader, *_key_and_span(request))
+                    return [answer(reader, key, *span) for key in keys]
             except StokerError as error:
-                return {"error": str(error)}
+                return [{"error": str(error)}] * len(keys)
 
-        return lambda request: _json([one(request, x) for x in request.query_params.getlist("run")])
+        def endpoint(request: Request) -> Response:
+            # SQLite gives up the GIL for each row, so threads that read at once slow each other.
+            with one_at_a_time:
+                return _json([one(request, name) for name in request.query_params.getlist("run")])
+
+        return endpoint
 
     async def guard(request: Request, proceed: RequestResponseEndpoint) -> Response:
         if not _is_own_name(request.headers.get("host", ""), host):
@@ -167,9 +176,8 @@ def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
         return None
 
 
-def _key_and_span(request: Request) -> tuple[str, int, int]:
-    key = request.query_params.get("key", "")
-    return key, _step(request, "first", 0), _step(request, "last", LAST_STEP)
+def _span(request: Request) -> tuple[int, int]:
+    return _step(request, "first", 0), _step(request, "last", LAST_STEP)
 
 
 def _step(request: Request, name: str, default: int) -> int:

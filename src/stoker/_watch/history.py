@@ -17,6 +17,7 @@ from stoker._run.environment import describe_start
 from stoker._run.reader import RunReader
 from stoker._run.stored import FolderReader
 from stoker._run.writer import LiveReader, RunWriter
+from stoker._utils.modules import module_types
 from stoker._watch import resuming
 from stoker._watch.marks import Marks
 from stoker._watch.step_rows import is_writing_rank
@@ -62,6 +63,7 @@ class WatchedHistory:
         marks.rewind(writer, step)
         writer.set_entry("config", writer.config)
         writer.set_entry("settings", settings)
+        writer.set_entry("modules", module_types(self._algorithm.model))
 
     def begin(self) -> None:
         self.writer.add_start(describe_start(describe_machine(self._algorithm.model)))

@@ -39,6 +39,7 @@ function drawNotices(chosen) {
   const listed = new Set(listing.runs.map((run) => run.name));
   const gone = (view.run ?? []).filter((name) => name && !listed.has(name));
   const unanswered = chosen.filter((run) => run.unanswered).map((run) => run.name);
+  const unknown = view.group.filter((name) => !grouping.settings.includes(name));
   const some = (names) =>
     names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
   const forget = () => changeView({ run: view.run.map((name) => (listed.has(name) ? name : "")) });
@@ -49,6 +50,7 @@ function drawNotices(chosen) {
         `There is no run ${some(gone)} here. It may have been moved, renamed or deleted. `,
         make("button.plain.link", { onclick: forget }, "Dismiss"),
       ),
+    unknown.length && notice(`No run has the setting ${some(unknown)}, so it makes no groups.`),
     unanswered.length &&
       notice(`The server does not answer, so ${some(unanswered)} cannot be shown yet.`),
   ]);
@@ -64,32 +66,40 @@ async function render() {
   fill($("#how-to"), [listing.how_to]);
   $("#empty").hidden = listing.runs.length > 0;
   $("#runs").hidden = !listing.runs.length;
+  regroup();
+  clipName = clipper(() => [...listing.runs, ...grouping.groups].map(({ name }) => name));
   if (!view.run && listing.runs.length) {
     const newest = [...listing.runs]
       .sort((a, b) => b.changed - a.changed)
-      .slice(0, source.live ? 4 : COLORS);
+      .slice(0, isGrouped() ? Infinity : source.live ? 4 : COLORS);
     view.run = listing.runs.filter((run) => newest.includes(run)).map((run) => run.name);
     writeAddress();
   }
-  if (view.run) drawTable(listing);
+  provideColors(isGrouped() ? grouping.groups.length : (view.run?.length ?? 0));
+  if (view.run) drawTable();
 
   $("main").ariaBusy = true;
   // Until the answers come, what is drawn of runs that are no longer chosen is out of sight.
   $("main").classList.toggle(
     "outdated",
-    shown.some((run) => !view.run.includes(run.name)),
+    shown.some((run) => !view.run?.includes(run.name)),
   );
   const chosen = await Promise.all(
-    listing.runs.filter((run) => view.run.includes(run.name)).map(withDetail),
+    listing.runs
+      .filter(isChosen)
+      .sort((a, b) => byText(a.name, b.name))
+      .map(withDetail),
   );
   if (turn !== renders) return;
   shown = chosen.filter((run) => run.detail);
   $("#plots").hidden = !shown.length;
+  fitFrame();
+  highlight(highlighted);
   drawNotices(chosen);
   drawFindings(chosen.filter((run) => !run.unanswered));
   drawControls();
   drawPanels();
-  await Promise.all([drawCurves(), drawLayers()]);
+  await Promise.all([drawCurves(), drawSweep(), drawLayers()]);
   if (turn !== renders) return;
   $("main").ariaBusy = false;
   $("main").classList.remove("outdated");
@@ -97,7 +107,11 @@ async function render() {
 
 function drawConnection() {
   const state = source.connection?.state ?? "saved";
-  const labels = { saved: "saved report", waiting: "waiting for the server", lost: "server stopped" };
+  const labels = {
+    saved: "saved report",
+    waiting: "waiting for the server",
+    lost: "server stopped",
+  };
   $("#connection").dataset.state = state;
   fill($("#connection"), [labels[state] ?? state]);
 }
@@ -142,6 +156,7 @@ for (const type of ["pointerdown", "pointermove", "pointerup", "pointercancel"])
   addEventListener(type, (event) => (pointerIsDown = event.buttons > 0), true);
 }
 addEventListener("scroll", hideTooltip);
+addEventListener("pointerdown", hideTooltip, true);
 addEventListener("hashchange", () => {
   readAddress();
   render();

@@ -3,11 +3,39 @@
 
 const touchScreen = matchMedia("(pointer: coarse)");
 let touchZoom = false;
+let plotlyLoading;
+
+/** Plotly takes long to start, so it starts while the server reads the first curves. */
+function loadPlotly() {
+  if (window.Plotly) return;
+  return (plotlyLoading ??= new Promise((onload) => {
+    const onerror = () => {
+      plotlyLoading = null;
+      setTimeout(() => onload(loadPlotly()), POLL_MILLISECONDS);
+    };
+    document.head.append(make("script", { src: "assets/plotly.min.js", onload, onerror }));
+  }));
+}
+
+/** The axis and the zoom in force: the view's, as far as the shown runs allow them. */
+let frame = { axis: "step", zoom: null, end: 1 };
 
 const hasAxis = (axis) =>
   axis === "step" || shown.every((run) => !run.step || run.detail.axes[axis].length > 1);
-const currentAxis = () => (hasAxis(view.x) ? view.x : "step");
-const currentZoom = () => (view.zoom.length && hasAxis(view.x) ? view.zoom : null);
+const currentAxis = () => frame.axis;
+const currentZoom = () => frame.zoom;
+
+function fitFrame() {
+  frame = { axis: hasAxis(view.x) ? view.x : "step" };
+  const lastSteps = ({ step, detail }) => [
+    step,
+    ...detail.findings.map((one) => one.step),
+    ...(detail.abandoned ?? []).map((one) => one.last),
+  ];
+  frame.end = Math.max(0, ...shown.map((run) => toX(run, Math.max(...lastSteps(run))))) || 1;
+  // A zoom that lies beyond the end of every run would leave the charts empty.
+  frame.zoom = frame.axis === view.x && view.zoom[0] < frame.end ? view.zoom : null;
+}
 
 function toX(run, step) {
   const axis = currentAxis();
@@ -23,13 +51,7 @@ function stepsInView(run) {
   return { first: Math.floor(first), last: Math.ceil(last) };
 }
 
-function xRange() {
-  const ends = shown.map((run) =>
-    toX(run, Math.max(run.step, ...run.detail.findings.map((one) => one.step))),
-  );
-  const end = Math.max(...ends) || 1;
-  return currentZoom() ?? [-0.012 * end, 1.015 * end];
-}
+const xRange = () => currentZoom() ?? [-0.012 * frame.end, 1.015 * frame.end];
 
 function describeX(x) {
   const axis = currentAxis();
@@ -75,6 +97,7 @@ function baseLayout(range, width) {
 const resetZoom = () => changeView({ zoom: [], y: [] });
 
 function uprightZoom(title) {
+  if (view.zoom.length && !currentZoom()) return null;
   const parts = view.y
     .map((entry) => entry.split(":"))
     .find((all) => all.slice(2).join(":") === title);
@@ -92,7 +115,7 @@ function zoomed(title, event) {
   const others = view.y.filter((entry) => entry.split(":").slice(2).join(":") !== title);
   changeView({
     x: currentAxis(),
-    zoom: x || view.zoom,
+    zoom: x || (currentZoom() ?? []),
     y: y ? [...others, `${y.join(":")}:${title}`] : view.y,
   });
 }
@@ -113,7 +136,8 @@ class ChartCard {
       this.plot,
       this.message,
     );
-    this.plot.onpointerleave = hideTooltip;
+    // A finger leaves as soon as it has tapped.
+    this.plot.onpointerleave = ({ pointerType }) => pointerType === "touch" || hideTooltip();
     this.sight = new IntersectionObserver(
       (entries) => {
         this.inSight = entries.at(-1).isIntersecting;
@@ -133,10 +157,10 @@ class ChartCard {
     this.stale = !this.inSight && !evenOutOfSight;
     this.element.ariaBusy = true;
     if (this.stale) return;
-    const { traces, layout, message } = await this.figure(this);
+    const [{ traces, layout, message }] = await Promise.all([this.figure(this), loadPlotly()]);
     if (turn !== this.turn) return;
     this.message.hidden = !message;
-    this.message.textContent = message ?? "";
+    fill(this.message, [message]);
     if (traces) {
       const isNew = !this.plot.on;
       this.width = this.plot.clientWidth;
@@ -162,7 +186,7 @@ class ChartCard {
     this.turn++;
     this.sight.disconnect();
     this.size.disconnect();
-    Plotly.purge(this.plot);
+    if (this.plot.on) Plotly.purge(this.plot);
     this.element.remove();
   }
 }

@@ -2,26 +2,33 @@
 "use strict";
 
 const MARGIN = { l: 54, r: 14, t: 14, b: 28 };
+const PLOT_SHARE = 0.96; // of the height; the rest is the strip of marks
 const DENSE = 60; // more points than this get smoothing
 const DETAIL_RANK = 3;
 const DASHES = ["solid", "dash", "dashdot", "longdash"];
 
+let allSources = [];
+
 const linesOf = (run, title) =>
   run.detail.charts.find((chart) => chart.title === title)?.lines ?? [];
 
-function allSources() {
-  const lines = shown.flatMap((run) => run.detail.charts.flatMap((chart) => chart.lines));
-  return unique(lines.map((line) => line.source).filter(Boolean));
+const isAlone = () => shown.length === 1 && !isGrouped();
+const isNoisy = (key) => view.smooth > 0 && !/^batch\/lr(\/|$)/.test(key);
+const smoothingReach = (points) => (view.smooth ** 2 * points) / 20;
+
+/** The opacity of a line in the background. On a dark page it takes more to be seen. */
+function faintness() {
+  const crowd = drawnItems().length;
+  const onLight = crowd > COLORS ? 0.13 : crowd > 1 ? 0.22 : 0.3;
+  return onLight * (document.documentElement.dataset.theme === "dark" ? 1.5 : 1);
 }
 
 /** Colour tells runs apart and dashes tell sources apart; for one run alone, colour does both. */
-function lookOf(run, from) {
-  const heldOut = allSources()
-    .filter((one) => one !== "batch" && one !== "train")
-    .indexOf(from);
-  if (shown.length === 1) return { color: `run${(heldOut + 1) % COLORS}`, dash: "solid" };
+function lookOf(item, from) {
+  const heldOut = allSources.filter((one) => one !== "batch" && one !== "train").indexOf(from);
+  if (isAlone()) return { color: `run${(heldOut + 1) % COLORS}`, dash: "solid" };
   return {
-    color: run.color,
+    color: item.color,
     dash: from === "train" ? "dot" : DASHES[Math.max(0, heldOut) % DASHES.length],
   };
 }
@@ -33,7 +40,18 @@ function inView(run, points) {
   return points.slice(Math.max(0, place(first) - 1), place(last + 1) + 1);
 }
 
-function lineTraces({ run, key, source: from, points, means, inBackground }) {
+/** One line of a chart for a run. Its `path` is the line that the eye follows, by x. */
+function runSeries(line) {
+  const { run, key, points, means } = line;
+  const gaps = points.filter(([, value]) => !isNumber(value));
+  const basis = means ? [...means, ...gaps].sort((a, b) => a[0] - b[0]) : points;
+  const isSmoothed = isNoisy(key) && points.length > DENSE && points.length - gaps.length > 1;
+  const smooth = isSmoothed && smoothed(basis, smoothingReach(basis.length));
+  const path = (smooth || points).map(([step, value]) => [toX(run, step), value]);
+  return { ...line, item: run, samples: [line], smooth, path };
+}
+
+function lineTraces({ run, key, source: from, points, smooth, inBackground }) {
   const { color, dash } = lookOf(run, from);
   const trace = (some, opacity, width, style = {}) => ({
     type: "scatter",
@@ -46,11 +64,22 @@ function lineTraces({ run, key, source: from, points, means, inBackground }) {
     ...style,
   });
   const marker = { color: themeColor(color), size: 5 };
-  const crowded = shown.length > 1;
+  const faint = faintness();
+  const abandoned = (run.detail.abandoned ?? [])
+    .map((stretch) => own(stretch.points, key) ?? [])
+    .filter((some) => some.length)
+    .map((some) => {
+      const mode = some.length > 1 ? "lines" : "markers";
+      const line = { color: themeColor(isAlone() ? "muted" : color), width: 1, dash: "2px,2px" };
+      return trace(some, 0.55, 1, { meta: "abandoned", mode, line, marker: { color: line.color } });
+    });
+  const [bold, width] = shown.length > COLORS ? [from === "train" ? 0.6 : 1, 1.4] : [1, 2];
   if (points.length <= DENSE) {
-    const bare = points.length > DENSE / 2 || (from === "train" && crowded && points.length > 1);
+    const isCrowded = shown.length > (from === "train" ? 1 : COLORS) && points.length > 1;
+    const bare = points.length > DENSE / 2 || isCrowded;
     const mode = bare && points.every(([, value]) => isNumber(value)) ? "lines" : "lines+markers";
-    return [trace(points, inBackground ? 0.4 : 1, inBackground ? 1 : 2, { mode, marker })];
+    const look = inBackground ? [1.5 * faint, 1] : [bold, width];
+    return [...abandoned, trace(points, ...look, { mode, marker })];
   }
 
   // Dots show what a faint line would hide: a spike of one step, or a value between two gaps.
@@ -59,32 +88,26 @@ function lineTraces({ run, key, source: from, points, means, inBackground }) {
     ([, value], n) =>
       isNumber(value) && !isNumber(points[n - 1]?.[1]) && !isNumber(points[n + 1]?.[1]),
   );
-  const dots = trace([...spikes(finite), ...lonely], 1, 0, {
-    mode: "markers",
-    marker,
-    meta: "dots",
-  });
-  const faint = crowded ? 0.2 : 0.3;
-  const noisy = finite.length > 1 && !/^batch\/lr(\/|$)/.test(key);
-  if (!view.smooth || !noisy)
-    return [trace(points, inBackground ? 1.5 * faint : 1, inBackground ? 1 : 1.6), dots];
-
-  const basis = means ?? finite;
-  const values = smoothed(
-    basis.map(([, value]) => value),
-    (view.smooth ** 2 * basis.length) / 20,
-  );
-  const smooth = basis.map(([step], n) => [step, values[n]]);
-  const [opacity, width] = inBackground ? [2 * faint, 1.2] : [1, 2];
+  const dotted = [...spikes(finite), ...lonely];
+  const dots = dotted.length
+    ? [trace(dotted, 1, 0, { mode: "markers", marker, meta: "dots" })]
+    : [];
+  if (!smooth) {
+    const look = inBackground ? [1.5 * faint, 1] : [bold, 1.6];
+    return [...abandoned, trace(points, ...look), ...dots];
+  }
   return [
-    trace(points, inBackground ? faint : 0.4, 1),
-    dots,
-    trace(smooth, opacity, width, { meta: "smoothed" }),
+    ...abandoned,
+    trace(points, inBackground ? faint : 1.5 * faint, 1),
+    ...dots,
+    trace(smooth, ...(inBackground ? [Math.min(2 * faint, 0.72), 1.2] : [bold, width]), {
+      meta: "smoothed",
+    }),
   ];
 }
 
 /** Events on the strip above a chart: each has an `x`, a `symbol`, a `color` and a `label`. */
-function marksOf(run, series) {
+function marksOf(run, samples) {
   const mark = (step, symbol, color, label, rule) => ({
     run,
     step,
@@ -94,51 +117,50 @@ function marksOf(run, series) {
     label,
     rule,
   });
-  const { resumes, checkpoints } = run.detail;
-  const ownColor = (other) => (shown.length > 1 ? run.color : other);
-  const notFinite = series
+  const { resumes, checkpoints, abandoned } = run.detail;
+  const { origin } = run;
+  const ownColor = (other) => (isAlone() ? other : run.color);
+  const notFinite = samples
     .filter((one) => one.run === run)
     .flatMap(({ key, points }) =>
       points
         .filter(([, value]) => !isNumber(value))
         .map(([step, value]) => mark(step, "x", "error", `${key} is ${value}`)),
     );
+  const best = `best checkpoint, by ${checkpoints.best_key}`;
+  // A fork's first start is at its branch point, and is no resume.
+  const routine = [
+    ...resumes
+      .filter((step) => step !== origin?.step)
+      .map((step) => mark(step, "triangle-right", ownColor("muted"), "resumed", true)),
+    checkpoints.best != null && mark(checkpoints.best, "star", ownColor("good"), best),
+  ];
   return [
-    ...resumes.map((step) => mark(step, "triangle-right", ownColor("muted"), "resumed", true)),
-    ...(checkpoints.best == null
-      ? []
-      : [
-          mark(
-            checkpoints.best,
-            "star",
-            ownColor("good"),
-            `best checkpoint, by ${checkpoints.best_key}`,
-          ),
-        ]),
+    ...(hasRoutineMarks() ? routine : []),
+    origin &&
+      mark(
+        origin.step,
+        "diamond",
+        ownColor("accent"),
+        `forked from ${origin.parent ?? origin.run}`,
+        true,
+      ),
+    ...(abandoned ?? []).map(({ first, last }) => {
+      const label = `steps ${count(first)} to ${count(last)} were rolled back`;
+      return mark(first, "triangle-left", ownColor("warning"), label);
+    }),
     ...notFinite,
     ...troubles(run).map((one) =>
       mark(one.step, "triangle-down", one.severity, `${one.severity}: ${one.code}`, one.step > 0),
     ),
-  ];
+  ].filter(Boolean);
 }
 
-/**
- * A y range that leaves out the few batches that would flatten every other line, or null.
- * Those batches are marked at the top instead. A zoomed or logarithmic chart shows everything.
- */
-function usefulRange(series) {
-  if (view.log || currentZoom() || !series.some((one) => one.inBackground)) return null;
-  const ends = series.flatMap((one) => extent(one.points, one.inBackground ? 0.01 : 0));
-  const all = series.flatMap((one) => extent(one.points));
-  const [low, high] = [Math.min(...all), Math.max(...ends)];
-  const span = high - low;
-  return span > 0 && Math.max(...all) > high + 2 * span
-    ? [low - 0.05 * span, high + 0.15 * span]
-    : null;
-}
+/** Among many runs, the marks of resumes and best checkpoints would hide those of trouble. */
+const hasRoutineMarks = () => !isGrouped() && shown.length <= COLORS;
 
 /** A mark for the highest point of each stretch that leaves the top of the chart. */
-function overflowMarks({ run, key, source: from, points }, top) {
+function overflowMarks({ item, run, key, source: from, points }, top) {
   const peaks = [];
   let previous = -Infinity;
   points.forEach((point, n) => {
@@ -148,11 +170,11 @@ function overflowMarks({ run, key, source: from, points }, top) {
     previous = n;
   });
   return peaks.map(([step, value]) => ({
-    run,
-    step,
-    x: toX(run, step),
+    run: item,
+    step: run && step,
+    x: run ? toX(run, step) : step, // A group's points are by x already.
     symbol: "triangle-up",
-    color: lookOf(run, from).color,
+    color: lookOf(item, from).color,
     label: `${key} is ${formatNumber(value)}`,
     text: String(Number(value.toPrecision(2))),
   }));
@@ -165,10 +187,13 @@ async function curveFigure(card) {
   const wanted = lines.filter(
     (line) => isOn(line) || lines.filter((one) => one.run === line.run).length === 1,
   );
+  const route = isGrouped() ? "sample" : "curve";
+  const turn = card.turn;
   const answers = await Promise.all(
-    wanted.map(({ run, key }) => source.ask("curve", run, { key, ...stepsInView(run) })),
+    wanted.map(({ run, key }) => source.ask(route, run, { key, ...stepsInView(run) })),
   );
-  const series = wanted
+  if (turn !== card.turn || isGrouped() !== (route === "sample")) return {};
+  const samples = wanted
     .map((line, n) => ({ ...line, ...answers[n] }))
     .filter((one) => !one.error)
     .map((one) => ({
@@ -176,24 +201,35 @@ async function curveFigure(card) {
       points: inView(one.run, one.points),
       means: one.means && inView(one.run, one.means),
     }));
+  const series = isGrouped() ? groupSeries(samples) : samples.map(runSeries);
   series.sort((a, b) => (b.source === "batch") - (a.source === "batch"));
   for (const one of series) {
     one.inBackground =
-      one.source === "batch" && series.some((other) => other.run === one.run && other !== one);
+      one.source === "batch" && series.some((other) => other.item === one.item && other !== one);
   }
 
   const range = xRange();
-  const upright = uprightZoom(card.title) ?? usefulRange(series);
+  const scale = uprightScale(card.title, series);
   const overflow =
-    upright && !view.log ? series.flatMap((one) => overflowMarks(one, upright[1])) : [];
-  const marks = [...overflow, ...shown.flatMap((run) => marksOf(run, series))].filter(
+    scale.type === "log" ? [] : series.flatMap((one) => overflowMarks(one, scale.range[1]));
+  // Marks that would cover each other are drawn once: a run may be NaN for thousands of steps.
+  const spot = ({ x, symbol, color }) =>
+    `${Math.round(((symbol === "x" ? 30 : 400) * (x - range[0])) / (range[1] - range[0]))} ${symbol} ${color}`;
+  const everyMark = [...overflow, ...shown.flatMap((run) => marksOf(run, samples))].filter(
     ({ x }) => x >= range[0] && x <= range[1],
   );
+  const marks = [
+    ...new Map([...everyMark].reverse().map((one) => [spot(one), one])).values(),
+  ].reverse();
   const gravity = ({ color }) => [...SEVERITIES].reverse().indexOf(color);
   marks.sort((a, b) => gravity(a) - gravity(b)); // the gravest are drawn on top
-  const traces = series.flatMap(lineTraces);
+  const traces = series
+    .flatMap((one) => (one.band ? bandTraces : lineTraces)(one).map((trace) => [one, trace]))
+    .map(([{ item }, trace], n) => ({ ...trace, uid: `${item.color}-${n}` }))
+    .sort((a, b) => (b.meta === "band") - (a.meta === "band"));
   traces.push({
     type: "scatter",
+    uid: "marks",
     meta: "marks",
     mode: "markers+text",
     text: marks.map(({ text }) => text ?? ""),
@@ -224,10 +260,7 @@ async function curveFigure(card) {
       opacity: 0.7,
       line: { color: themeColor(color), width: 1, dash: "dot" },
     }));
-  const positive = series.some(({ points }) => points.some(([, value]) => value > 0));
-  const scale =
-    view.log && positive ? { type: "log", minorloglabels: "complete" } : { type: "linear" };
-  Object.assign(card, { series, marks, range });
+  Object.assign(card, { series, marks: everyMark, range, scale });
   return {
     traces,
     message: answers.find((answer) => answer.error)?.error,
@@ -241,12 +274,12 @@ async function curveFigure(card) {
         ...axisStyle(),
         ...scale,
         nticks: 7,
-        domain: [0, 0.96],
-        ...(upright ? { range: upright } : { autorange: true }),
+        domain: [0, PLOT_SHARE],
+        range: [...scale.range],
       },
       yaxis2: {
         overlaying: false,
-        domain: [0.96, 1],
+        domain: [PLOT_SHARE, 1],
         range: [0, 1],
         visible: false,
         fixedrange: true,
@@ -255,56 +288,22 @@ async function curveFigure(card) {
   };
 }
 
-function curveTooltip(card, pointer) {
-  if (!card.series || pointer.buttons) return hideTooltip();
-  const box = card.plot.getBoundingClientRect();
-  const [from, to] = card.range;
-  const perPixel = (to - from) / (box.width - MARGIN.l - MARGIN.r);
-  const x = from + (pointer.clientX - box.left - MARGIN.l) * perPixel;
-  if (x < from || x > to) return hideTooltip();
-  card.plot.style.setProperty("--cursor", `${pointer.clientX - box.left}px`);
-
-  const row = (color, run, label, value, step) =>
-    make(
-      "tr",
-      {},
-      make(
-        "td",
-        {},
-        make("i.dot", { style: `color:var(--${color})` }),
-        shown.length > 1 && `${run.name} · `,
-        label,
-      ),
-      make("td.number", {}, make("b", {}, value)),
-      make("td.number.muted", {}, count(step)),
-    );
-  const rows = card.marks
-    .filter((mark) => Math.abs(mark.x - x) <= 7 * perPixel)
-    .slice(-4)
-    .map((mark) => row(mark.color, mark.run, mark.label, "", mark.step));
-  for (const { run, key, source: name, points } of card.series) {
-    if (!points.length || x > toX(run, run.step) + 7 * perPixel) continue;
-    // Of the points under the pointer the highest is named, so that a spike is easy to hit.
-    const distance = ([step]) => Math.max(Math.abs(toX(run, step) - x), 2 * perPixel);
-    const [step, value] = points.reduce((a, b) =>
-      (distance(b) - distance(a) || a[1] - b[1]) < 0 ? b : a,
-    );
-    rows.push(row(lookOf(run, name).color, run, name || key, formatNumber(value), step));
-  }
-  showTooltip(pointer, [make("b", {}, describeX(x)), make("table", {}, rows)]);
-}
-
 const curveGrid = new CardGrid($("#curves"), (title) => {
   const card = new ChartCard(title, curveFigure);
   card.plot.onpointermove = (pointer) => curveTooltip(card, pointer);
-  card.plot.onclick = (pointer) => curveTooltip(card, pointer);
+  card.plot.onpointerup = (pointer) =>
+    pointer.pointerType === "touch" && curveTooltip(card, pointer);
+  card.plot.addEventListener(
+    "pointerleave",
+    (pointer) => pointer.pointerType === "touch" || highlight(),
+  );
   return card;
 });
 
 function drawLegend() {
-  const sources = allSources().map((name) => {
+  const sources = allSources.map((name) => {
     const { color, dash } = lookOf(shown[0], name);
-    const style = `color:var(--${shown.length > 1 ? "text" : color})`;
+    const style = `color:var(--${isAlone() ? color : "text"})`;
     const sample = make("i.sample", { style, "data-dash": name === "batch" ? "faint" : dash });
     const onclick = () => changeView({ hide: toggled(view.hide, name) });
     const attributes = {
@@ -317,23 +316,28 @@ function drawLegend() {
   });
   const has = (test) => shown.some((run) => test(run.detail));
   const key = (symbol, label) => make("span.muted", {}, make("i.symbol", {}, symbol), label);
-  const runs = shown.map((run) =>
-    make(
-      "button.plain",
-      { title: "Leave this run out", onclick: () => toggleRun(run.name) },
-      runLabel(run),
-    ),
-  );
-  fill($("#chosen"), shown.length > 1 ? runs : []);
+  const label = (item) => {
+    const leaveOut = () =>
+      toggleRuns(drawnItems().find(({ name }) => name === item.name).runs ?? [item]);
+    const attributes = { title: "Leave out", "data-color": item.color, onclick: leaveOut };
+    return make("button.plain", attributes, runLabel(item));
+  };
+  fill($("#chosen"), isAlone() ? [] : drawnItems().map(label));
   fill($("#legend"), [
     ...sources,
     shown.some((run) => troubles(run).length) && key("▼", "finding"),
-    has((run) => run.resumes.length) && key("►", "resumed"),
-    has((run) => run.checkpoints.best != null) && key("★", "best"),
+    hasRoutineMarks() &&
+      has((run) => run.resumes.some((step) => step !== run.origin?.step)) &&
+      key("►", "resumed"),
+    hasRoutineMarks() && has((run) => run.checkpoints.best != null) && key("★", "best"),
+    has((run) => run.origin) && key("◆", "forked"),
+    has((run) => run.abandoned?.length) && key("◄", "rolled back"),
   ]);
 }
 
 function drawCurves() {
+  const lines = shown.flatMap((run) => run.detail.charts.flatMap((chart) => chart.lines));
+  allSources = unique(lines.map((line) => line.source).filter(Boolean));
   const ranks = new Map(
     shown.flatMap((run) => run.detail.charts.map(({ title, rank }) => [title, rank])),
   );

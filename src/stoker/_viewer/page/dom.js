@@ -51,8 +51,54 @@ function fill(parent, children) {
 const themeColor = (name) =>
   getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-const runLabel = (run) =>
-  make("span.run-label", {}, make("i.dot", { style: `color:var(--${run.color})` }), run.name);
+let clipName = (name) => name; // It is made anew for each listing.
+
+const runLabel = ({ name, color }) =>
+  make(
+    "span.run-label",
+    { title: name },
+    make("i.dot", { style: `color:var(--${color})` }),
+    clipName(name),
+  );
+
+/**
+ * A function that makes one of the `texts()` fit its cell. A long one is cut only where it agrees
+ * with the others, so that no two look the same.
+ */
+function clipper(texts) {
+  const piecesOf = (text) => text.match(/\d+(?:\.\d+)?|\p{L}{1,12}|[^]/gu) ?? [];
+  const starts = (pieces) => {
+    let start = "";
+    return pieces.map((piece) => (start += piece).slice(0, -piece.length));
+  };
+  let following; // For each beginning of a text, the pieces that come next.
+  return (text) => {
+    if (text.length <= 16 || text.length > 400) return text;
+    if (!following) {
+      following = new Map();
+      for (const pieces of unique(texts()).map((one) => piecesOf(one.slice(0, 400))))
+        starts(pieces).forEach((start, n) =>
+          following.set(start, (following.get(start) ?? new Set()).add(pieces[n])),
+        );
+    }
+    const pieces = piecesOf(text);
+    const differs = starts(pieces).map((start) => following.get(start)?.size > 1);
+    // The two pieces before a difference say what it is, as in `seed-3`. The end always shows.
+    const stays = (n) => differs.slice(n, n + 3).includes(true) || n === pieces.length - 1;
+    const parts = [];
+    pieces.forEach((piece, n) => {
+      if (parts.at(-1)?.stays === stays(n)) parts.at(-1).text += piece;
+      else parts.push({ stays: stays(n), text: piece });
+    });
+    const spare = parts.filter((part) => !part.stays && part.text.length > 3);
+    const spareLength = spare.reduce((sum, part) => sum + part.text.length, 0);
+    const room = `(var(--room) - ${text.length - spareLength}ch)`;
+    return parts.map((part) => {
+      const style = `max-width:max(2.5ch, ${room} * ${part.text.length / spareLength})`;
+      return spare.includes(part) ? make("span.clipped", { style }, part.text) : part.text;
+    });
+  };
+}
 
 /** Plotly reads labels as a small kind of HTML. */
 const plotlyText = (text) =>

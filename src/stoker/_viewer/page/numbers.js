@@ -5,6 +5,28 @@ const count = (number) => number.toLocaleString("en-US");
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const isNumber = (value) => typeof value === "number";
 const unique = (items) => [...new Set(items)];
+const own = (object, key) => (Object.hasOwn(object, key) ? object[key] : undefined);
+
+const collator = new Intl.Collator("en");
+const NUMBER_IN_TEXT = /(\d+(?:\.\d+)?(?:e-\d+)?)/;
+
+/** The order of names, in which a number goes by its size: lr0.0003, lr1e-3, lr0.003. */
+function byText(one, other) {
+  const [a, b] = [one, other].map((text) => String(text).split(NUMBER_IN_TEXT));
+  const order = (part, n) => (n % 2 && b[n] ? part - b[n] : collator.compare(part, b[n] ?? ""));
+  return a.map(order).find(Boolean) ?? collator.compare(one, other);
+}
+
+/** A number in as few characters as it takes, for a tick or a label. */
+function shortNumber(value, digits = 10) {
+  const rounded = Number(value.toPrecision(digits));
+  const size = Math.abs(rounded);
+  return size && (size < 1e-4 || size >= 1e6) ? rounded.toExponential() : String(rounded);
+}
+
+/** A sampler's 0.0012345678901234 is too long for a legend. */
+const shortSetting = (text) =>
+  /^-?\d+\.\d{9,}/.test(text) && Number(text) ? shortNumber(Number(text), 5) : text;
 
 function formatNumber(value) {
   if (!isNumber(value)) return value ?? "";
@@ -63,15 +85,16 @@ function extent(points, trim = 0) {
   return values.length ? [values[cut], values.at(-1 - cut)] : [];
 }
 
-/** A two-sided exponential mean over about `reach` points each way, so that it does not lag. */
-function smoothed(values, reach) {
+/**
+ * An exponential mean over about `reach` points back, so that nothing shows before it happens.
+ * What is not finite stays a gap, and after more than one such point the mean starts anew.
+ */
+function smoothed(points, reach) {
   const keep = reach / (reach + 1);
-  const sweep = (list) => {
-    let [sum, weight] = [0, 0];
-    return list.map((value) => [(sum = sum * keep + value), (weight = weight * keep + 1)]);
-  };
-  const [forward, backward] = [sweep(values), sweep([...values].reverse()).reverse()];
-  return values.map(
-    (value, n) => (forward[n][0] + backward[n][0] - value) / (forward[n][1] + backward[n][1] - 1),
-  );
+  let [sum, weight] = [0, 0];
+  return points.map(([step, value], n) => {
+    if (isNumber(value)) return [step, (sum = sum * keep + value) / (weight = weight * keep + 1)];
+    if (!isNumber(points[n - 1]?.[1])) [sum, weight] = [0, 0];
+    return [step, value];
+  });
 }

@@ -1,6 +1,9 @@
 // The parts below the charts: logged text, the time split, and each run's details.
 "use strict";
 
+const RUNS_IN_PANELS = 6;
+let allPanels = false;
+
 function showPanel(id, children) {
   $(id).hidden = !children.length;
   fill($(id).lastElementChild, children);
@@ -79,16 +82,23 @@ function timeRow(run) {
 }
 
 function detailsCard(run) {
-  const { checkpoints, starts, stop_reason: reason } = run.detail;
+  const { checkpoints, starts, abandoned, stop_reason: reason } = run.detail;
   const start = starts.at(-1);
   const kept = checkpoints.steps.map(
     (step) => count(step) + (step === checkpoints.best ? " (best)" : ""),
   );
   const facts = [
+    ["tags", run.tags?.length && tagChips([run])],
+    ["note", run.note && make("span.logged", {}, run.note)],
+    ["forked from", originLink(run)],
     ["done", `${plural(run.epoch, "epoch")}, ${plural(run.step, "step")}`],
     ["stopped", reason],
     ["checkpoints", kept.join(" · ")],
     ["resumed at", run.detail.resumes.map(count).join(" · ")],
+    [
+      "rolled back",
+      abandoned?.map((one) => `${count(one.first)} to ${count(one.last)}`).join(" · "),
+    ],
     ...Object.entries(run.settings),
     ["started", start && new Date(starts[0].time * 1000).toLocaleString()],
     ["command", start?.command?.join(" ")],
@@ -102,7 +112,7 @@ function detailsCard(run) {
   ];
   const entries = facts
     .filter(([, value]) => value)
-    .map(([name, value]) => [make("dt", {}, name), make("dd", {}, String(value))]);
+    .map(([name, value]) => [make("dt", {}, name), make("dd", {}, value)]);
   return make(
     "div.card",
     {},
@@ -112,7 +122,19 @@ function detailsCard(run) {
 }
 
 function drawPanels() {
-  showPanel("#texts", shown.flatMap(textCards));
-  showPanel("#time", shown.map(timeRow).filter(Boolean));
-  showPanel("#details", shown.map(detailsCard));
+  const limit = allPanels ? Infinity : RUNS_IN_PANELS;
+  const first = (test) => shown.filter((run) => test(run.detail)).slice(0, limit);
+  showPanel("#texts", first((run) => run.texts.length).flatMap(textCards));
+  showPanel("#time", shown.slice(0, limit).map(timeRow).filter(Boolean));
+  showPanel("#profile", first((run) => run.profiler).map(profileCard));
+  showPanel("#details", shown.slice(0, limit).map(detailsCard));
+  $("#all-panels").hidden = shown.length <= RUNS_IN_PANELS;
+  $("#all-panels").textContent = allPanels
+    ? "Show fewer runs"
+    : `These are the first ${limit} runs. Show all ${count(shown.length)}`;
 }
+
+$("#all-panels").onclick = () => {
+  allPanels = !allPanels;
+  render();
+};

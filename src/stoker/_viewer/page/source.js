@@ -58,22 +58,24 @@ function liveSource() {
   const lastKnown = new Map();
   const batches = new Map();
 
-  /** Questions that differ only in the run, and come at once, share a request. */
-  async function getTogether(route, name, parameters) {
-    const question = JSON.stringify([route, parameters]);
-    if (!(batches.get(question)?.names.length < RUNS_IN_A_REQUEST)) {
-      const names = [];
+  /** Questions that differ only in run and key, and come at once, share a request. */
+  async function getTogether(route, name, { key = "", ...span }) {
+    const question = JSON.stringify([route, span]);
+    const open = batches.get(question);
+    if (!open || (open.names.length >= RUNS_IN_A_REQUEST && !open.names.includes(name))) {
+      const [names, keys] = [[], []];
       const answers = Promise.resolve().then(() => {
         batches.delete(question);
-        const runs = names.map((one) => ["run", one]);
-        return connection.get(`each/${route}`, [...Object.entries(parameters), ...runs]);
+        const asked = [...names.map((one) => ["run", one]), ...keys.map((one) => ["key", one])];
+        return connection.get(`each/${route}`, [...Object.entries(span), ...asked]);
       });
-      batches.set(question, { names, answers });
+      batches.set(question, { names, keys, answers });
     }
-    const { names, answers } = batches.get(question);
-    const place = names.push(name) - 1;
+    const { names, keys, answers } = batches.get(question);
+    if (!names.includes(name)) names.push(name);
+    if (!keys.includes(key)) keys.push(key);
     const all = await answers;
-    return Array.isArray(all) ? all[place] : all;
+    return Array.isArray(all) ? all[names.indexOf(name)][keys.indexOf(key)] : all;
   }
 
   return {

@@ -1,101 +1,172 @@
-// The table of runs: filtering, sorting and choosing.
+// The table of runs: its columns, sorting and choosing.
 "use strict";
 
-const COLORS = 8;
 const SEVERITIES = ["error", "warning", "note"];
+const openGroups = new Set();
 let rowLimit = 100;
+let listedRuns = []; // those that pass the filter
 
-const colorOf = (name) => `run${view.run.indexOf(name) % COLORS}`;
-const own = (object, key) => (Object.hasOwn(object, key) ? object[key] : undefined);
-const byText = new Intl.Collator("en", { numeric: true }).compare;
-
-function toggleRun(name) {
-  const run = [...view.run];
-  const place = run.indexOf(name);
-  if (place >= 0) run[place] = "";
-  else run[run.includes("") ? run.indexOf("") : run.length] = name;
-  changeView({ run });
+/** `view.run` with `runs` added. Each takes a free place, so that the others keep their colours. */
+function withRuns(runs, places = view.run) {
+  const names = [...places];
+  for (const { name } of runs.filter((run) => !places.includes(run.name)))
+    names[names.includes("") ? names.indexOf("") : names.length] = name;
+  return names.length ? names : [""];
 }
 
-/** Each column has an `id`, `value(run)` to sort and filter by, and `cell(run)` to show. */
-function tableColumns(listing) {
-  const column = (id, over, label, kind, value, cell = value) => ({
+const withoutRuns = (runs) =>
+  view.run.map((name) => (runs.some((run) => run.name === name) ? "" : name));
+
+const isChosen = (run) => view.run.includes(run.name);
+
+const toggleRuns = (runs) =>
+  changeView({ run: runs.every(isChosen) ? withoutRuns(runs) : withRuns(runs) });
+
+const showAlone = (runs) => changeView({ run: runs.map((run) => run.name), y: [] });
+
+/**
+ * Each column has an `id`, `value(run)` to sort and filter by, and `cell(run)` to show. For a
+ * group it has `values(runs)` and `cells(runs)`. A score with a `mode` has a winner.
+ */
+function tableColumns() {
+  const column = (id, kind, value, cell, more = {}) => ({
     id,
-    over,
-    label,
+    over: "",
+    label: id,
     kind,
     value,
     cell,
+    values: (runs) => spread(runs.map(value)).mean,
+    cells: () => "",
+    ...more,
   });
   const setting = (name) => {
-    const value = (run) => own(run.settings, name);
-    const cell = (run) => make("span.clipped", { title: value(run) }, value(run) ?? "–");
+    const value = (run) => settingOf(run, name);
+    const clip = clipper(() => listing.runs.map((run) => own(run.settings, name) ?? ""));
+    const cell = (run) => {
+      const text = own(run.settings, name);
+      return make("span.clipped", { title: text }, text === undefined ? "–" : clip(text));
+    };
+    const distinct = (runs) => unique(runs.map(value));
     const cut = name.lastIndexOf(".");
-    return column(
-      name,
-      name.slice(0, Math.max(0, cut)),
-      name.slice(cut + 1),
-      "setting",
-      value,
-      cell,
-    );
+    return column(name, "setting", value, cell, {
+      over: name.slice(0, Math.max(0, cut)),
+      label: name.slice(cut + 1),
+      values: (runs) => (distinct(runs).length > 1 ? undefined : value(runs[0])),
+      cells: (runs) =>
+        distinct(runs).length > 1
+          ? make("span.muted", {}, `${distinct(runs).length} values`)
+          : cell(runs[0]),
+    });
   };
   const score = (key) => {
     const [set, ...rest] = key.replace("/metric/", "/").split("/");
-    const field = (id, over, label, name) => {
+    const label = rest.join("/") || set;
+    const field = (id, over, name, mode) => {
       const value = (run) => own(run.scores, key)?.[name] ?? undefined;
-      return column(id, over, label, "number", value, (run) => formatNumber(value(run)));
+      const cells = (runs) => spreadCell(runs.map(value));
+      const more = { over, label, mode, cells, isScore: true };
+      return column(id, "number", value, (run) => formatNumber(value(run)), more);
     };
-    const last = field(key, rest.length ? set : "", rest.join("/") || set, "last");
-    const modes = listing.runs.map((run) => own(run.scores, key)?.mode).filter(Boolean);
-    if (set === "train" || !modes.length) return [last];
-    const best = field(`best:${key}`, "best", last.label, "best");
-    const values = listing.runs.map(best.value).filter((value) => value !== undefined);
-    const top = values.length > 1 && Math[modes[0]](...values);
-    const mark = (run) => make(best.value(run) === top ? "b.winner" : "span", {}, best.cell(run));
-    return [last, { ...best, cell: mark }];
+    const last = field(key, rest.length ? set : "", "last");
+    const mode = listing.runs.map((run) => own(run.scores, key)?.mode).find(Boolean);
+    const each = listing.runs.flatMap((run) => own(run.scores, key) ?? []);
+    // A value that was added after the run has no history, and so no best of its own.
+    if (each.every((one) => "late_step" in one && one.last === one.best))
+      return [{ ...last, mode }];
+    return set === "train" || !mode ? [last] : [last, field(`best:${key}`, "best", "best", mode)];
   };
+  const amount = (id, field, format) => {
+    const value = (run) => run[field];
+    const cells = (runs) => {
+      const { n, min, max } = spread(runs.map(value));
+      return n > 0 && unique([min, max].map(format)).join(" – ");
+    };
+    return column(id, "number", value, (run) => value(run) != null && format(value(run)), {
+      cells,
+    });
+  };
+  // These have a column only if some run has a value.
+  const optional = (id, value, cell, more) =>
+    listing.runs.some(value) ? [column(id, "text", value, cell, more)] : [];
   const gravity = (run) => SEVERITIES.reduce((sum, one) => sum * 1000 + run.finding_counts[one], 0);
   return [
-    column("name", "", "run", "name", (run) => run.name, nameCell),
-    column("state", "", "state", "text", (run) => run.state, stateCell),
-    column("findings", "", "findings", "text", gravity, findingsCell),
+    column("name", "name", (run) => run.name, nameCell, { label: "run" }),
+    column("state", "text", (run) => run.state, stateCell, {
+      values: (runs) => unique(runs.map((run) => run.state)).join(),
+      cells: statesCell,
+    }),
+    column("findings", "text", gravity, (run) => findingsCell([run]), { cells: findingsCell }),
+    ...optional(
+      "tags",
+      (run) => run.tags?.join(" ") || undefined,
+      (run) => tagChips([run]),
+      { cells: tagChips },
+    ),
     ...listing.scores.flatMap(score),
     ...listing.differing.map(setting),
-    column(
-      "step",
-      "",
-      "step",
-      "number",
-      (run) => run.step,
-      (run) => run.step && count(run.step),
-    ),
-    column(
-      "time",
-      "",
-      "time",
-      "number",
-      (run) => run.seconds,
-      (run) => formatDuration(run.seconds),
+    amount("step", "step", count),
+    amount("time", "seconds", formatDuration),
+    ...optional("origin", (run) => run.origin?.run, originLink, { label: "forked from" }),
+    ...optional(
+      "note",
+      (run) => run.note || undefined,
+      (run) => make("span.clipped", { title: run.note }, run.note?.replace(/\s+/g, " ")),
     ),
   ];
 }
 
-function tick(label, checked, color, onclick) {
-  const attributes = { role: "checkbox", "aria-checked": checked, "aria-label": label, onclick };
+function tick(label, runs, color, onclick) {
+  const checked = runs.some(isChosen) && (runs.every(isChosen) || "mixed");
   return make("button.tick", {
-    ...attributes,
+    role: "checkbox",
+    "aria-checked": checked,
+    "aria-label": label,
     "data-focus": label,
-    style: `color:var(--${color})`,
+    style: `color:var(--${checked ? color : "muted"})`,
+    onclick,
   });
 }
 
-function nameCell({ name }) {
-  const chosen = view.run.includes(name);
-  const alone = { title: name, "data-focus": name, onclick: () => changeView({ run: [name] }) };
+const named = (name) => listing.runs.filter((run) => run.name === name);
+
+function nameCell(run) {
+  const { name } = run;
+  const alone = { title: name, "data-focus": name, onclick: () => showAlone([run]) };
   return [
-    tick(`Overlay ${name}`, chosen, chosen ? colorOf(name) : "muted", () => toggleRun(name)),
-    make("button.plain.clipped", alone, name),
+    tick(`Overlay ${name}`, [run], colorOf(name), () => toggleRuns([run])),
+    make("button.plain.clipped", alone, clipName(name)),
+  ];
+}
+
+function groupCell({ id, name, color, runs }) {
+  // The handlers look the runs up when clicked, as these elements may outlive this listing.
+  const members = () => groupsOf(listedRuns).find((group) => group.id === id).runs;
+  const onclick = () => {
+    if (!openGroups.delete(id)) openGroups.add(id);
+    render();
+  };
+  const attributes = {
+    title: name,
+    "data-focus": id,
+    "aria-expanded": openGroups.has(id),
+    onclick,
+  };
+  return [
+    tick(`Overlay ${name}`, runs, color, () => toggleRuns(members())),
+    make("button.plain.clipped", attributes, clipName(name)),
+    make("span.size.muted", {}, plural(runs.length, "run")),
+  ];
+}
+
+function spreadCell(values) {
+  if (values.every((value) => value === undefined)) return "";
+  const { n, mean, std } = spread(values);
+  const left = { title: "The other runs have no finite value" };
+  return [
+    n < values.length && make("small.partial", left, `${n} of ${values.length}`),
+    formatNumber(mean),
+    n > 1 && make("span.muted", {}, ` ± ${formatNumber(std)}`),
   ];
 }
 
@@ -105,73 +176,116 @@ function stateCell(run) {
   return [make("span.state", { "data-state": run.state, title: run.error }, run.state), share];
 }
 
-function findingsCell(run) {
-  return SEVERITIES.filter((severity) => run.finding_counts[severity]).map((severity) =>
-    make(`span.badge.${severity}`, {}, plural(run.finding_counts[severity], severity)),
-  );
-}
-
-const asNumber = (value) => (String(value ?? "").trim() === "" ? NaN : Number(value));
-
-/** Every word must hold: `lr<0.01` or `size=64` of a column or setting, else text anywhere. */
-function matches(run, columns) {
-  return view.filter
-    .toLowerCase()
-    .split(/\s+/)
-    .every((word) => {
-      const facts = Object.entries(run.settings);
-      const [, name, relation, wanted] = word.match(/^([^<>=]+)(<=|>=|<|>|=)(.+)$/) ?? [];
-      const named = [...facts, ...columns.map((column) => [column.id, column.value(run)])].filter(
-        ([id]) => id.toLowerCase().replace(/^.*[./]/, "") === name || id.toLowerCase() === name,
-      );
-      if (!named.length) {
-        const words = [run.name, run.state, ...facts.map(([, value]) => value)];
-        return words.some((text) => text.toLowerCase().includes(word));
-      }
-      const exact = named.filter(([id]) => id.toLowerCase() === name);
-      return (exact.length ? exact : named).some(([id, value]) => {
-        if (id.startsWith("best:") && !name.startsWith("best:")) return false;
-        const [a, b] = [asNumber(value), asNumber(wanted)];
-        const same = a === b || String(value).toLowerCase() === wanted;
-        return { "<": a < b, ">": a > b, "<=": a <= b, ">=": a >= b, "=": same }[relation];
-      });
-    });
-}
-
-/** Blanks and NaN go last either way. */
-function sortedRuns(runs, column) {
-  const blank = (value) => value == null || /^nan$/i.test(value);
-  return [...runs].sort((one, other) => {
-    const [a, b] = [column.value(one), column.value(other)];
-    if (column.kind === "name") return (view.down ? -1 : 1) * byText(a, b);
-    if (blank(a) || blank(b)) return blank(a) - blank(b);
-    const gap = asNumber(a) - asNumber(b);
-    return (view.down ? -1 : 1) * (Number.isNaN(gap) ? byText(a, b) : gap);
+function statesCell(runs) {
+  const states = unique(runs.map((run) => run.state));
+  return states.map((state) => {
+    const some = states.length > 1 && `${runs.filter((run) => run.state === state).length} `;
+    return make("span.state", { "data-state": state }, some, state);
   });
 }
 
-function drawTable(listing) {
-  const columns = tableColumns(listing);
-  const idOf = (column) => (column.kind === "setting" ? `setting:${column.id}` : column.id);
-  const sortedBy = columns.find((column) => idOf(column) === view.sort) ?? columns[0];
-  const runs = sortedRuns(
-    listing.runs.filter((run) => matches(run, columns)),
-    sortedBy,
-  );
+function findingsCell(runs) {
+  return SEVERITIES.map((severity) => {
+    const total = runs.reduce((sum, run) => sum + run.finding_counts[severity], 0);
+    return total > 0 && make(`span.badge.${severity}`, {}, plural(total, severity));
+  });
+}
 
-  // The handler reads the table when clicked, as this element may outlive these rows.
-  const firstRows = () =>
-    [...$("#runs tbody").rows].slice(0, COLORS).map((row) => row.dataset.name);
-  const chosen = listing.runs.filter((run) => view.run.includes(run.name)).length;
-  const all = tick(
-    chosen ? "Clear all" : `Overlay the first ${COLORS}`,
-    chosen ? "mixed" : false,
-    "muted",
-    () => changeView({ run: chosen ? [""] : ["", ...firstRows()].slice(runs.length ? 1 : 0) }),
-  );
-  all.title = all.ariaLabel;
+function tagChips(runs) {
+  return unique(runs.flatMap((run) => run.tags ?? [])).map((tag) => {
+    const onclick = () => changeView({ filter: `tag:${/\s/.test(tag) ? `"${tag}"` : tag}` });
+    const attributes = { onclick, title: `List the runs tagged ${tag}` };
+    return make(
+      "button.tag.clipped",
+      { ...attributes, "data-focus": `${tag} ${runs[0].name}` },
+      tag,
+    );
+  });
+}
+
+/** Where a fork comes from. A click on a parent that is listed draws both. */
+function originLink({ name, origin }) {
+  if (!origin) return null;
+  const { run, parent, step } = origin;
+  const onclick = () => showAlone([...named(parent), ...named(name)]);
+  const link = { onclick, title: "Draw the fork with its parent", "data-focus": `origin ${name}` };
+  return [
+    parent == null
+      ? make("span.clipped", { title: run }, run.split(/[/\\]/).at(-1))
+      : make("button.plain.link.clipped", link, clipName(parent)),
+    ` at step ${count(step)}`,
+  ];
+}
+
+/** Blanks and NaN go last either way. */
+function sortedBy(items, value, order) {
+  const blank = (one) => one == null || (order === byValue && /^nan$/i.test(one));
+  return items
+    .map((item) => [value(item), item])
+    .sort(([a], [b]) =>
+      blank(a) || blank(b) ? blank(a) - blank(b) : (view.down ? -1 : 1) * order(a, b),
+    )
+    .map(([, item]) => item);
+}
+
+function tableRows(columns, sorting) {
+  const isByName = sorting.kind === "name";
+  const sortRuns = (runs) => sortedBy(runs, sorting.value, isByName ? byText : byValue);
+  // Among groups it is the best mean that wins.
+  const groups = groupsOf(listedRuns);
+  const winners = columns.map(({ mode, value, values }) => {
+    if (!mode) return NaN;
+    const all = isGrouped() ? groups.map(({ runs }) => values(runs)) : listedRuns.map(value);
+    const { n, ...ends } = spread(all);
+    return n > 1 ? ends[mode] : NaN;
+  });
+  const cell = (column, content, wins) =>
+    make(`td.${column.kind}`, {}, wins ? make("b.winner", {}, content) : content);
+  const runRow = (run) => () =>
+    make(
+      isGrouped() ? "tr.member" : "tr",
+      { "data-name": run.name, "data-color": isChosen(run) ? colorOf(run.name) : null },
+      columns.map((one, n) =>
+        cell(one, one.cell(run), !isGrouped() && one.value(run) === winners[n]),
+      ),
+    );
+  const groupRow = (group) => () =>
+    make(
+      "tr",
+      { "data-group": group.name, "data-color": group.color },
+      columns.map((one, n) =>
+        cell(
+          one,
+          n ? one.cells(group.runs) : groupCell(group),
+          one.values(group.runs) === winners[n],
+        ),
+      ),
+    );
+  if (!isGrouped()) return sortRuns(listedRuns).map(runRow);
+  const value = (group) => (isByName ? group.place : sorting.values(group.runs));
+  return sortedBy(groups, value, byValue).flatMap((group) => [
+    groupRow(group),
+    ...(openGroups.has(group.id) ? sortRuns(group.runs).map(runRow) : []),
+  ]);
+}
+
+function toggleListed() {
+  if (listedRuns.every(isChosen)) return changeView({ run: [""] });
+  const others = listing.runs.filter((run) => !listedRuns.includes(run));
+  changeView({ run: withRuns(listedRuns, withoutRuns(others)) });
+}
+
+function drawTable() {
+  const columns = tableColumns();
+  const idOf = (column) => (column.kind === "setting" ? `setting:${column.id}` : column.id);
+  const sorting = columns.find((column) => idOf(column) === view.sort) ?? columns[0];
+  const { runs, hint } = filteredRuns(columns);
+  listedRuns = runs;
+
+  const all = tick("Overlay all listed runs", runs, "muted", toggleListed);
+  all.title = runs.every(isChosen) ? "Clear all" : all.ariaLabel;
   const heading = (column) => {
-    const direction = column === sortedBy ? (view.down ? "descending" : "ascending") : null;
+    const direction = column === sorting ? (view.down ? "descending" : "ascending") : null;
     const onclick = () => changeView({ sort: idOf(column), down: direction === "ascending" });
     const attributes = { onclick, title: column.id, "data-focus": idOf(column) };
     const button = make(
@@ -187,23 +301,21 @@ function drawTable(listing) {
       button,
     );
   };
-  const row = (run) =>
-    make(
-      "tr",
-      { "data-name": run.name },
-      columns.map((one) => make(`td.${one.kind}`, {}, one.cell(run))),
-    );
-  fill($("#runs thead"), [make("tr", {}, columns.map(heading))]);
-  fill($("#runs tbody"), runs.slice(0, rowLimit).map(row));
+  const rows = tableRows(columns, sorting);
+  const body = rows.slice(0, rowLimit).map((makeRow) => makeRow());
+  fill($("#runs thead"), withOneTabStop("THEAD", [make("tr", {}, columns.map(heading))]));
+  fill($("#runs tbody"), withOneTabStop("TBODY", body));
+  fill($("#filter-hint"), [hint]);
 
   const some = runs.length < listing.runs.length ? `${count(runs.length)} of ` : "";
-  $("#run-count").textContent = `${some}${count(listing.runs.length)} listed, ${chosen} drawn`;
-  $("#all-rows").hidden = runs.length <= rowLimit;
-  $("#all-rows").textContent = `List all ${count(runs.length)} runs`;
+  const chosen = listing.runs.filter(isChosen).length;
+  fill($("#run-count"), [`${some}${count(listing.runs.length)} listed, ${count(chosen)} drawn`]);
+  $("#all-rows").hidden = rows.length <= rowLimit;
+  $("#all-rows").textContent = `List all ${count(rows.length)} rows`;
   if ($("#filter").value !== view.filter) $("#filter").value = view.filter;
+  drawGroupControl();
 }
 
-$("#filter").oninput = (event) => changeView({ filter: event.target.value });
 $("#all-rows").onclick = () => {
   rowLimit = Infinity;
   render();
