@@ -16,6 +16,7 @@ import pytest
 import releases
 import torch
 import toys
+from going_back.test_rewinder import GoBack
 from history.storage_tools import rescue_folder
 from media import painting
 from media.painting import Showing, stored, train
@@ -266,3 +267,28 @@ print(hasattr(run, "media"), len(run.series("picture").steps), run.last("picture
     environment = releases.environment_for(releases.source_of("0.1.0"))
     output = subprocess.check_output([sys.executable, "-c", code, unbroken], env=environment)
     assert output.startswith(b'False 15 {"$media":"image","caption":"step 15"')
+
+
+def test_a_fork_gets_the_files_up_to_its_step_and_a_new_key_s(unbroken, tmp_path, monkeypatch):
+    before = stored(unbroken)
+    train(tmp_path / "same", fork=(unbroken, 6))
+    assert stored(tmp_path / "same") == stored(unbroken) == before
+    paint = painting.Paint.do
+
+    def paint_more(self, *args):
+        paint(self, *args)
+        step = self.main_loop.progress.step
+        self.main_loop.log.current_row["new"] = Image(np.full((5, 5), step, np.uint8))
+
+    monkeypatch.setattr(painting.Paint, "do", paint_more)
+    log = train(tmp_path / "more", fork=(unbroken, 6), steps=7)
+    assert all(image.data[0, 0] == step for step, image in log.media("new"))
+    rows, files = stored(tmp_path / "more")
+    assert all(name in str(rows) for name in files)
+
+
+def test_a_rollback_takes_its_files_with_it(unbroken, tmp_path):
+    back = GoBack(4, 10, in_memory=False)
+    train(tmp_path, back)
+    assert len(back.notes.seen) == 2
+    assert stored(tmp_path) == stored(unbroken)

@@ -22,6 +22,7 @@ from stoker._forking.parent import Parent
 from stoker._forking.plan import Plan
 from stoker._forking.repetition import Arrived, Repetition
 from stoker._loop.main_loop import MainLoop
+from stoker._media.base import Media, facts_of
 from stoker._parallel import ranks
 from stoker._resume.policy import INHERITED, ORIGIN
 from stoker._resume.settings import steps_in
@@ -72,6 +73,11 @@ class Branch(Repetition):
             writer.commit()
         finally:
             writer.close()
+
+    def copy_new_media(self, folder: Path) -> None:
+        """The repeated step may have logged a key that the parent's row lacks."""
+        names = (facts_of(x).get("file") for x in self._row.values() if isinstance(x, Media))
+        self._run_writer.files.copy(filter(None, names), folder)
 
     def _adopt(self, undo: ExitStack) -> None:
         parts, foreign = self._optimizers(), self._foreign_schedulers()

@@ -115,6 +115,7 @@ def make_fork(
                 (history := scratch / "b/run").mkdir(parents=True)
                 branch.write_history(history, loop.log.config)
                 parents[0].copy_side_files(step, folder)
+                branch.copy_new_media(folder)
                 _move_in(history / HISTORY_FILE, plan.folder / CHECKPOINTS_FOLDER, folder)
 
         plan = ranks.run_on_main(plan_it)
