@@ -99,6 +99,7 @@ def test_users_text_stays_text_in_a_terminal(stoker, run):
         ({"note": 3}, "note is text"),
         ({"values": [1]}, "values is a dict"),
         ({"values": {"a": torch.ones(2)}}, "shape"),
+        ({"values": {"a": {"b": 1}}}, "one number or string"),
         ({"values": {"valid/loss": 0.1}}, "has logged 'valid/loss' itself"),
         ({"values": {"a": 1}, "step": 81}, "ends at step 80"),
         ({"step": 1}, "none was given"),

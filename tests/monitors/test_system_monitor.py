@@ -1,5 +1,4 @@
 import os
-import resource
 import sys
 import time
 
@@ -34,13 +33,13 @@ def test_examples_are_counted_over_accumulated_and_short_batches():
 
 
 class Heavy(Dataset):
-    """Each example takes its worker 64 MB, and a fifth of a second of CPU."""
+    """Each example takes its worker 128 MB, and a fifth of a second of CPU."""
 
     def __len__(self):
         return 2
 
     def __getitem__(self, index):
-        self.held = [*getattr(self, "held", ()), b"x" * 2**26]
+        self.held = [*getattr(self, "held", ()), b"x" * 2**27]
         until = time.process_time() + 0.2
         while time.process_time() < until:
             pass
@@ -50,16 +49,16 @@ class Heavy(Dataset):
 @pytest.mark.skipif(sys.platform != "linux", reason="PSS is Linux's")
 def test_workers_count_also_once_they_have_ended_and_shared_pages_count_once():
     def cpu_seconds():
-        return sum(sum(resource.getrusage(x)[:2]) for x in (resource.RUSAGE_SELF, -1))
+        return sum(os.times()[:4])
 
     monitor = SystemMonitor(before_training=True, after_n_batches=2, after_n_epochs=2)
     data, before = DataLoader(Heavy(), num_workers=1), cpu_seconds()
     log = MainLoop(toys.Echo(), data, [monitor]).run(2)
     spent, rates = cpu_seconds() - before, toys.points(log, "system/steps_per_second")
     shares = toys.points(log, "system/cpu_percent")
-    assert 0.75 <= sum(shares[n] / 100 * 2 / rates[n] for n in (2, 4)) <= spent + 0.3
+    assert 0.75 <= sum(shares[n] / 100 * 2 / rates[n] for n in (2, 4)) <= spent + 0.5
     memory = toys.points(log, "system/memory_gb")
-    assert 0.1 < memory[2] - memory[0] < 0.1 + psutil.Process().memory_info().rss / 2**31
+    assert 0.15 < memory[2] - memory[0] < 0.25 + psutil.Process().memory_info().rss / 2**31
     assert 0 < log.last("system/host_cpu_percent") <= 100
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker._errors import InvalidTypeError, InvalidValueError, require_count, suggest, warn
+from stoker._media.base import Media
 from stoker._remote.address import Address, locate
 from stoker._remote.copies import RemoteReader
 from stoker._remote.storage import Storage
@@ -112,6 +113,12 @@ def _values(values: Any) -> dict[str, Value]:
             f"values is a dict such as {{'test/accuracy': 0.93}}, not a {type(values).__name__}."
         )
     keys = _names("values", values)
+    for key, value in values.items():
+        if isinstance(value, Media | Mapping):
+            raise InvalidTypeError(
+                f"A late value is one number or string, but {key!r} is a {type(value).__name__}. "
+                "Give each number a key of its own, and log media while the run trains."
+            )
     return {key: to_value(key, value) for key, value in zip(keys, values.values(), strict=True)}
 
 
