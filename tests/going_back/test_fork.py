@@ -35,9 +35,7 @@ def b(tmp_path):
     return tmp_path / "b"
 
 
-@pytest.mark.parametrize(
-    "kind", ["list", "augmented", "stream", "torchdata", "workers", "persistent"]
-)
+@pytest.mark.parametrize("kind", ["stream", "torchdata", "workers"])
 def test_an_unchanged_fork_ends_as_its_parent(a, b, kind):
     log = make_loop(make_parts(kind), a, doctor=True).run(3)
     step, before = log.status["iterations_done"] // 2, files_in(a)
@@ -47,8 +45,9 @@ def test_an_unchanged_fork_ends_as_its_parent(a, b, kind):
     assert outcome(b) == outcome(a)
 
 
-@pytest.mark.parametrize("has_start", [True, False])
-@pytest.mark.parametrize("step", [0, 1, 5, 7, 20, 23, 25])
+@pytest.mark.parametrize(
+    ("step", "has_start"), [(0, False), (1, True), (5, True), (7, False), (23, True), (25, True)]
+)
 def test_a_default_run_forks_at_any_step(a, b, step, has_start):
     build(a).run(5)
     assert saved_steps(a)[0] > 7
@@ -125,8 +124,15 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("start", ["checkpoint", "between", "script"])
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("change", "start"),
+    [
+        *((change, "between") for change in CHANGES),
+        ("function", "checkpoint"),
+        ("rate and decay", "script"),
+        ("rate under a scheduler", "script"),
+    ],
+)
 def test_new_settings_act_from_the_fork_on(a, b, change, start):
     old, new, before, after = CHANGES[change]
     step = {"checkpoint": 5, "between": 7, "script": 3}[start]

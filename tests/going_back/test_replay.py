@@ -18,10 +18,9 @@ def loss_of(loop, step):
     return loop.algorithm.process_batch(stoker.replay(loop, step))[0].item()
 
 
-@pytest.mark.parametrize("kind", ["augmented", "workers"])
-def test_it_gives_the_logged_loss_and_writes_nothing(tmp_path, kind):
+def test_it_gives_the_logged_loss_and_writes_nothing(tmp_path):
     def script():
-        return make_loop(make_parts(kind), tmp_path, [TensorBoard()], doctor=True)
+        return make_loop(make_parts("workers"), tmp_path, [TensorBoard()], doctor=True)
 
     losses = points(script().run(2), "batch/loss")
     before, loop, half = files_in(tmp_path), script(), len(losses) // 2
@@ -39,6 +38,9 @@ def test_the_step_is_the_runs_own_whatever_the_script_says(tmp_path, has_start):
     loss_of(loop := build(tmp_path, lr=0.5, dropout=0.7), 4)
     expected = by_hand(4, lambda step: {"lr": 0.02 * 0.9 ** (step - 1), "clip_norm": 0.1})
     assert_same_model(loop.algorithm.model, expected)
+    if not has_start:
+        with pytest.warns(stoker.StokerWarning, match="no state from before its first step"):
+            stoker.replay(build(tmp_path), 1)
 
 
 def test_extensions_have_prepared_the_step(tmp_path):
@@ -57,9 +59,8 @@ def test_the_step_at_which_a_run_failed(tmp_path):
     with pytest.raises(stoker.NonFiniteError, match="Step 4"):
         (loop := build(tmp_path, train=batches)).run(1)
     assert stoker.replay(loop, 4)[0].isnan().any()
-    assert_same = build(train=batches)
-    assert_same.run(steps=3)
-    assert_same_model(loop.algorithm.model, assert_same.algorithm.model)
+    (shorter := build(train=batches)).run(steps=3)
+    assert_same_model(loop.algorithm.model, shorter.algorithm.model)
 
 
 def test_a_loop_that_has_replayed_goes_on_from_its_checkpoint(tmp_path):

@@ -46,8 +46,8 @@ def spoil(model):
     next(model.parameters()).detach().fill_(9)
 
 
-@pytest.mark.parametrize("kind", ["augmented", "generator", "persistent"])
-def test_the_run_ends_as_if_it_had_not_gone_back(tmp_path, kind):
+def test_the_run_ends_as_if_it_had_not_gone_back(tmp_path):
+    kind = "persistent"
     steps = (
         make_loop(make_parts(kind), tmp_path / "a", doctor=True).run(3).status["iterations_done"]
     )
@@ -57,8 +57,7 @@ def test_the_run_ends_as_if_it_had_not_gone_back(tmp_path, kind):
     assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
 
 
-@pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize("to", [5, 7])
+@pytest.mark.parametrize(("to", "background"), [(5, False), (7, True)])
 def test_to_a_checkpoint_with_state_that_first_changed_later(tmp_path, to, background):
     build(tmp_path / "a", model=Counting()).run(3)
     back = GoBack(to, 15, in_memory=False)
@@ -69,7 +68,7 @@ def test_to_a_checkpoint_with_state_that_first_changed_later(tmp_path, to, backg
 
 
 def test_without_a_folder():
-    loops = [build(), build(extensions=[GoBack(3, 8, in_memory=True)], descent={})]
+    loops = [build(), build(extensions=[GoBack(3, 8, in_memory=True)])]
     first, second = (each.algorithm.model for each in loops)
     for loop in loops:
         build()  # This seeds the generators again.

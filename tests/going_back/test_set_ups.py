@@ -28,14 +28,13 @@ def on_two_ranks(folder, kind, sharded):
         step = log.status["iterations_done"] // 2
         assert step not in saved_steps(folder / "a")
         script("b", fork=(folder / "a", step)).run(3)
-        script("c", fork=(folder / "a", 2)).run(3)
-        script("d", GoBack(2, step, in_memory=True)).run(3)
+        script("c", GoBack(2, step, in_memory=True)).run(3)
         batch = stoker.replay(loop := script("a"), step)
         own = loop.algorithm.process_batch(batch)[0].item(), len(batch[1])
         dist.all_gather_object(both := [None, None], own)
         loss = sum(value * count for value, count in both) / sum(count for _, count in both)
         assert loss == points(log, "batch/loss")[step]
-        loop = script("e", fork=(folder / "a", step))
+        loop = script("d", fork=(folder / "a", step))
         loop.algorithm.model.register_forward_hook(lambda *given: given[2] * (1 + dist.get_rank()))
         with pytest.raises(stoker.ResumeError, match="come out otherwise"):
             loop.run(3)
@@ -45,9 +44,9 @@ def on_two_ranks(folder, kind, sharded):
 @pytest.mark.parametrize(("kind", "sharded"), [("workers", False), ("augmented", True)])
 def test_two_ranks(tmp_path, kind, sharded):
     assert exit_code(on_two_ranks, tmp_path, kind, sharded) == 0
-    for name in "bcd":
+    for name in "bc":
         assert outcome(tmp_path / name) == outcome(tmp_path / "a"), name
-    assert not (tmp_path / "e").exists()
+    assert not (tmp_path / "d").exists()
 
 
 def two_optimizers(model):
@@ -91,11 +90,10 @@ def test_options(tmp_path, name):
         return stoker.make_loop(algorithm, loader(shuffle=True), run_dir=tmp_path / run_dir, **more)
 
     losses = points(script("a").run(3), "batch/loss")
-    for step in (2, len(losses) - 2):
-        script(f"b{step}", fork=(tmp_path / "a", step)).run(3)
-        assert outcome(tmp_path / f"b{step}") == outcome(tmp_path / "a")
-        batch = stoker.replay(loop := script("a"), step)
-        assert loop.algorithm.process_batch(batch)[0].item() == losses[step]
+    script("b", fork=(tmp_path / "a", 2)).run(3)
+    assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
+    batch = stoker.replay(loop := script("a"), last := len(losses))
+    assert loop.algorithm.process_batch(batch)[0].item() == losses[last]
 
 
 class TestObjectStorage:

@@ -7,7 +7,13 @@ from typing import Any
 
 from stoker._algorithms.base import schedule_free_of
 from stoker._algorithms.schedule_free import begin_training
-from stoker._errors import InvalidStateError, InvalidTypeError, InvalidValueError, require_count
+from stoker._errors import (
+    InvalidStateError,
+    InvalidTypeError,
+    InvalidValueError,
+    require_count,
+    warn,
+)
 from stoker._forking.parent import Parent
 from stoker._forking.plan import Plan, make_plan
 from stoker._forking.repetition import Arrived, Repetition
@@ -60,8 +66,13 @@ def replay(loop: MainLoop, step: int) -> Any:
             parent = Parent(place, scratch / "parent")
             return make_plan(parent, step - 1, f"replay step {step} of {place}", scratch / "run")
 
-        repetition = _Replay(loop, ranks.run_on_main(plan_it))
+        repetition = _Replay(loop, plan := ranks.run_on_main(plan_it))
         repetition.repeat(str(place))
+    if not (plan.source or plan.step) and ranks.is_main():
+        warn(
+            f"{place} has no state from before its first step, so the model is as this script has "
+            "built it. Seed the script as the run's was, and compare the loss with the logged one."
+        )
     begin_training(schedule_free_of(loop.algorithm))
     rng.restore(repetition.random_state)
     return repetition.batch
