@@ -1,7 +1,7 @@
 """The forward and backward passes of one step, over its batches and their micro-batches."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -49,9 +49,16 @@ class BackwardPass:
     parallelism: Parallelism
     context: StepContext
     probe: Probe | None
+    _taken: list[Any] = field(init=False)
 
     def run(self, batch: Any) -> Result:
         """Leave this rank's gradients in `.grad`. The result is detached."""
+        self._taken = []
+        result = self._run(batch)
+        self.context.losses.offer(self.forward.pipeline, batch, self._taken)
+        return result
+
+    def _run(self, batch: Any) -> Result:
         if self.probe and self.probe.first_micro_batch and batches_in(batch):
             return self._whole(self.forward.first_micro_batch(batch))
         is_one = self.parallelism is SINGLE and type(batch) is not BatchGroup
@@ -59,9 +66,14 @@ class BackwardPass:
             return self._whole(batch)
         return self._in_parts(batch)
 
-    def _whole(self, batch: Any) -> Result:
+    def _forward(self, batch: Any, *, counts: bool = True) -> Result:
         loss, diagnostics, output = self.forward(batch)
-        output = None if self.context.drops_output else trees.detach(output)
+        if counts:
+            self._taken.append(self.context.losses.take(batch, diagnostics, output))
+        return loss, diagnostics, None if self.context.drops_output else trees.detach(output)
+
+    def _whole(self, batch: Any) -> Result:
+        loss, diagnostics, output = self._forward(batch)
         # An evaluator may run backward passes of its own, as adversarial training does.
         clear_gradients(self.optimizers, plainly=self.probe is not None)
         # An evaluator may answer a batch of weight zero with a constant.
@@ -88,8 +100,7 @@ class BackwardPass:
         results: list[Result] = []
         with self.parallelism.accumulating(counted) as unit:
             for piece, weight in zip(pieces, counted, strict=True):
-                loss, diagnostics, output = forward(piece)
-                output = None if self.context.drops_output else trees.detach(output)
+                loss, diagnostics, output = self._forward(piece)
                 if not results:
                     clear_gradients(self.optimizers, plainly=self.probe is not None)
                 results.append((loss.detach(), diagnostics, output))
@@ -108,8 +119,7 @@ class BackwardPass:
         results, pieces, weights = [], [], []
         with parallelism.normalising():
             for index, (piece, share, weight) in enumerate(passes):
-                loss, diagnostics, output = self.forward(piece)
-                output = None if self.context.drops_output else trees.detach(output)
+                loss, diagnostics, output = self._forward(piece, counts=weight is not None)
                 if not index:
                     clear_gradients(self.optimizers)
                 if weight is not None:

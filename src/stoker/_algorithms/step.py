@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from stoker._algorithms.step_losses import StepLosses
 from stoker._diagnostics.diagnostic import Diagnostic, Weight
 
 
@@ -22,6 +23,7 @@ class StepContext:
         drops_output: nothing will read the model's output.
         steps_left: how many steps the run had ahead of it at its first, if that is known.
         applied: the names of the updates that this step has applied so far.
+        losses: the passes leave there what they show of each example's loss.
     """
 
     step: int = 0
@@ -31,6 +33,7 @@ class StepContext:
     steps_left: int | None = None
     quiet: bool = False
     applied: list[str] = field(default_factory=list)
+    losses: StepLosses = field(default_factory=StepLosses)
 
     def __str__(self) -> str:
         return f"Step {self.step}" if self.step else "This step"

@@ -11,6 +11,7 @@ from stoker._algorithms.base import Algorithm, schedule_free_of, updater_of
 from stoker._algorithms.gradient_descent import GradientDescent
 from stoker._algorithms.schedule_free import begin_training, end_training
 from stoker._algorithms.step import StepContext, StepResult
+from stoker._algorithms.step_losses import StepLosses
 from stoker._algorithms.tuning.tuner import Tuner
 from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step.runner import WholeStep, observed
@@ -34,6 +35,7 @@ class StepRunner:
 
     Attributes:
         accumulate: how many loader batches each step takes.
+        losses: what the current step has shown of each example's loss.
     """
 
     def __init__(self, algorithm: Algorithm, progress: Progress, quiet: bool) -> None:
@@ -45,6 +47,8 @@ class StepRunner:
         self._plain = getattr(algorithm, "pipeline", None) if plain else None
         self._own_updater = updater_of(algorithm)
         self.accumulate = self._own_updater.accumulate if self._own_updater else 1
+        pipeline = self._own_updater.forward.pipeline if self._own_updater else None
+        self.losses = self._context.losses = StepLosses(pipeline)
         self._schedule_free: list[Any] = []
         self._around_next: list[AbstractContextManager[Any]] = []
         self._observers: list[AbstractContextManager[Any]] = []
@@ -88,12 +92,14 @@ class StepRunner:
         context = self._context
         context.step, context.is_padding = self._progress.step + 1, is_padding
         context.applied.clear()
+        self.losses.begin(batch, is_padding)
         if context.is_starting:
             total = self._progress.total_steps
             context.is_starting = False
             context.steps_left = None if total is None else total - self._progress.step
         scalars, skipped_before = self._learning_rates(), self._count_skipped()
         loss, diagnostic, _ = checked_result(self._process(batch), self._source)
+        self.losses.end(loss, diagnostic)
         if skipped := self._count_skipped() > skipped_before:
             scalars[SKIPPED] = 1
         weight = 0.0 if is_padding else self._weight(batch, diagnostic)
@@ -101,6 +107,7 @@ class StepRunner:
 
     def close(self) -> None:
         """Code that runs after training may count on the model's own memory layout."""
+        self.losses.begin(None)
         for updater in self._updaters:
             updater.context, updater.name = StepContext(), None
         for tuner in self._tuners:

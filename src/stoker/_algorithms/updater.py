@@ -1,5 +1,6 @@
 """The update: forward, backward, the finite check, clipping and the optimizer's step."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ from stoker._parallel.choosing import SINGLE, choose_parallelism
 from stoker._probing.sandbox import in_sandbox
 from stoker._reachable.kinds import HoldsState
 from stoker._utils import rng
-from stoker._utils.devices import tensor_norms
+from stoker._utils.devices import stack_scalars, tensor_norms
 from stoker._utils.shards import local_part
 from stoker.evaluation._evaluator import Result
 
@@ -309,13 +310,22 @@ class Updater:
                 grad for p in parameters_of(self.optimizer) if (grad := p.grad) is not None
             ]
             norms = pending.parallelism.gradient_norms(gradients)
-            if checks and not all_finite([*norms, *pending.to_check]):
+            if checks and not self._is_finite([*norms, *pending.to_check], pending.loss):
                 return False
             if self.clip_norm is not None and norms:
                 if self.forward.is_sharded:
                     gradients = list(map(local_part, gradients))
                 clip_gradients(gradients, norms, self.clip_norm)
         return True
+
+    def _is_finite(self, scalars: list[Tensor], loss: Tensor) -> bool:
+        """The loss comes from an accelerator along with them, so that reading it costs no wait."""
+        if loss.is_cpu or not scalars:
+            return all_finite(scalars)
+        *values, own = stack_scalars([*scalars, loss]).tolist()
+        if self.name == "" and self.context.losses.checked_loss is None:
+            self.context.losses.checked_loss = own
+        return math.isfinite(sum(values))
 
     def _step_with_care(
         self, pending: PendingUpdate, weigh: Callable[[Any], Weight], is_edited: bool

@@ -23,6 +23,7 @@ from stoker._remote.address import Address, locate
 from stoker._remote.copies import copy_runs, following
 from stoker._reports import summary
 from stoker._reports.code import code_differs
+from stoker._reports.examples import hardest_rows
 from stoker._reports.groups import group_runs, setting_names
 from stoker._run.annotated import AnnotatedReader
 from stoker._run.catalog import HOW_TO_MAKE_A_RUN, find_runs, name_runs, reading
@@ -119,6 +120,7 @@ def show(run: Run, as_json: AsJson = False, as_diff: AsDiff = False) -> None:
         data = {"name": folder.name, "path": shown(folder)} | summary.summarize(reader)
         data |= summary.details(reader)
         data["epochs"] = summary.epoch_table(reader, list(data["scores"]))
+        data["hardest_examples"] = hardest_rows(reader)
         if not as_json:
             print_run(data, reader)
     if as_json:

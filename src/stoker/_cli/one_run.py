@@ -8,6 +8,7 @@ from rich.text import Text
 
 from stoker._cli import terminal
 from stoker._cli.code import print_code
+from stoker._cli.examples import print_examples
 from stoker._cli.media import print_media
 from stoker._cli.plot import Mark, Trace, plot
 from stoker._cli.profile import print_profile
@@ -44,6 +45,9 @@ def print_run(run: Summary, reader: RunReader) -> None:
         if media := visible(reader.media_keys()):
             _section(console, "Media")
             print_media(console, reader, media)
+        if run["hardest_examples"]:
+            _section(console, "Hardest examples")
+            print_examples(console, run["hardest_examples"])
         _print_time(console, run["time"])
         if run["profiler"]:
             _section(console, "Profile")

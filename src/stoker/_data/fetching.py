@@ -9,15 +9,21 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from stoker._compat.loaders import fetch_batch, pin_batch
+from stoker._data.collating import fetch_checked
 
 
-def plain_fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any]:
+def plain_fetcher(
+    loader: DataLoader[Any], *, checks: bool = False, lazily: bool = False
+) -> Callable[[Any], Any]:
+    """If it `checks` the `collate_fn`, it gives the pairs of `fetch_checked`."""
+    if checks:
+        return functools.partial(fetch_checked, loader.dataset, loader.collate_fn, lazily)
     collates = loader.batch_sampler is not None
     return functools.partial(fetch_batch, loader.dataset, loader.collate_fn, collates)
 
 
-def fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any]:
-    fetch = in_memory_fetcher(loader) or plain_fetcher(loader)
+def fetcher(loader: DataLoader[Any], **checking: bool) -> Callable[[Any], Any]:
+    fetch = in_memory_fetcher(loader) or plain_fetcher(loader, **checking)
     if loader.pin_memory and torch.cuda.is_available():
         return lambda indices: pin_batch(fetch(indices))
     return fetch

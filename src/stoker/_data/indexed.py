@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from stoker._compat.loaders import iterates_as_usual
+from stoker._data.collating import has_own_collate
 from stoker._data.feeding.feeder import Feeder
 from stoker._data.feeding.transfers import Transfers
 from stoker._data.fetching import fetcher
@@ -67,9 +68,10 @@ class IndexedSource(Source):
         self._example_generators = private_generators(loader.dataset, loader.collate_fn)
         self.generators = self._order_generators + self._example_generators
         self.slices = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
+        self._checks = options.training and has_own_collate(loader)
         self._workers: Workers | None = None
         if loader.num_workers:
-            self._workers = Workers(SeededBatches(loader), worker_options(loader))
+            self._workers = Workers(SeededBatches(loader, self._checks), worker_options(loader))
         self.feeder: Feeder | None = None
         self.transfers: Transfers | None = None
         self._start: dict[str, Any] | None = None  # The epoch's order follows from this.
@@ -104,7 +106,7 @@ class IndexedSource(Source):
             self._open(epoch, None)
 
     def next(self) -> Any:
-        indices = self._next_indices()
+        indices, self.drawn = self._next_indices(), None
         if self._workers and self._loaded is None:
             loaded = self._workers.start(self._tasks(self._position), self._seed)
             self._loaded = self.transfers.ahead(loaded) if self.transfers else loaded
@@ -117,8 +119,12 @@ class IndexedSource(Source):
         self._last_indices = indices
         shard = self._shard.take(indices) if self._shard and self.slices else indices
         if self.feeder:
-            return self.feeder.next(self._tasks(self._position - 1))
-        return self._fetch(shard) if self._loaded is None else next(self._loaded)
+            batch = self.feeder.next(self._tasks(self._position - 1))
+        else:
+            batch = self._fetch(shard) if self._loaded is None else next(self._loaded)
+        batch, places = batch if self._checks else (batch, None)
+        self.drawn = (shard, places)
+        return batch
 
     def state(self) -> dict[str, Any]:
         return {
@@ -162,9 +168,11 @@ class IndexedSource(Source):
         if epoch == 0 or not loader.persistent_workers:
             self._seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
         if self.feeder:
+            self._checks = has_own_collate(loader)
             self.feeder.begin_epoch()
         elif not self._workers:
-            self._fetch = fetcher(loader)
+            self._checks = self.options.training and has_own_collate(loader)
+            self._fetch = fetcher(loader, checks=self._checks, lazily=True)
         self._index_buffer = self._rng_log = None
         if self._reads_ahead():
             self._index_buffer = IndexBuffer(self._indices, rng.derive_seed(self._seed, epoch))

@@ -23,6 +23,18 @@ class ReadOptions(NamedTuple):
     quiet: bool = False
 
 
+class Drawn(NamedTuple):
+    """What a map-style loader's batch was made from.
+
+    Attributes:
+        indices: the sampler's, or this rank's slice of them.
+        places: with a user's `collate_fn`, the `confirmed_places` or a function that gives them.
+    """
+
+    indices: Any
+    places: Any = None
+
+
 class Source(ABC):
     """One kind of data, read an epoch at a time.
 
@@ -31,10 +43,12 @@ class Source(ABC):
         generators: the data's own generators; their state is training's random state too.
         saved_parts: the objects whose `state_dict` it saves.
         faults: what a resume has found to be otherwise than before, until somebody takes it.
+        drawn: the fields of the last batch's `Drawn`, if the data has indices.
     """
 
     kind: str
     generators: list[Any]
+    drawn: tuple[Any, Any] | None = None
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options

@@ -1,5 +1,6 @@
 """The user's data as one stream of batches that can stop anywhere and go on."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
@@ -13,7 +14,14 @@ from stoker._data.feed_tuner import FeedOptions, FeedTuner
 from stoker._data.indexed import IndexedSource, has_exact_length, is_indexed
 from stoker._data.iterables import ReplayedSource, StatefulSource, has_shuffle_buffer, state_owner
 from stoker._data.sharding import BatchShard
-from stoker._data.source import END, ReadOptions, Source, count_batches, has_distributed_sampler
+from stoker._data.source import (
+    END,
+    Drawn,
+    ReadOptions,
+    Source,
+    count_batches,
+    has_distributed_sampler,
+)
 from stoker._errors import InvalidTypeError, InvalidValueError, warn
 from stoker._parallel import ranks
 from stoker._reachable.kinds import is_stokers
@@ -86,6 +94,7 @@ class DataStream:
         self._to_resume: dict[str, Any] | None = None
         self._peeked = _NOTHING
         self._has_given = False
+        self._group: list[Drawn] | None = None
         self._owes_end = False  # The epoch ended within a group, and `END` has yet to be given.
 
     @property
@@ -133,6 +142,7 @@ class DataStream:
         """A list of up to `size` batches, or `END` once; and whether it is only padding."""
         own: list[Any] = []
         padding: list[Any] = []
+        self._group = []
         while len(own) + len(padding) < size:
             if (batch := self.next(epoch)) is END:
                 if not (own or padding):
@@ -140,7 +150,13 @@ class DataStream:
                 self._peeked, self._owes_end = END, True
                 break
             (padding if self.is_padding else own).append(batch)
+            # A sampler may reuse its list.
+            self._group += [x._replace(indices=copy.copy(x.indices)) for x in self._last_drawn()]
         return own or padding, not own
+
+    def drawn(self) -> list[Drawn]:
+        """What each batch of the last step was made from. Padding has no part in it."""
+        return self._last_drawn() if self._group is None else self._group
 
     def is_exhausted(self, epoch: int) -> bool:
         """Whether the epoch has no batch left. Only data at its stated length is asked."""
@@ -183,11 +199,15 @@ class DataStream:
             has_workers = keep_position and getattr(self.data, "num_workers", False)
             state = self.state_dict() if has_workers else None
         finally:
+            self._group = None
             must_resume = self.source.stop_workers()
             if self.tuner:
                 self.tuner.close()
         if must_resume:
             self._to_resume = state
+
+    def _last_drawn(self) -> list[Drawn]:
+        return [Drawn(*self.source.drawn)] if self.source.drawn and not self.is_padding else []
 
     def _read(self, epoch: int) -> Any:
         if self._training and ranks.world_size() > 1 and (self._to_resume or self.position is None):

@@ -90,9 +90,9 @@ def _signals_held(method: str) -> Iterator[None]:
 class SeededBatches(Dataset[Any]):
     """Makes each batch from its own seed, so that it does not matter which worker gets it."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], checks: bool) -> None:
         self.dataset = loader.dataset
-        self.fetch = plain_fetcher(loader)
+        self.fetch = plain_fetcher(loader, checks=checks)
         self._epoch: int | None = None
 
     def __getitem__(self, task: Any) -> Any:

@@ -14,6 +14,7 @@ from stoker._utils.devices import dtype_on, to_floats, widest_float
 
 Weight = float | Tensor
 INFO = "info"  # Scalars in this group count once a batch, whatever its weight.
+PER_EXAMPLE = "per_example"  # In the group "loss", this holds each example's loss.
 
 
 def _to_tensor(value: Any, name: str) -> Tensor:

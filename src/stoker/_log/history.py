@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stoker._errors import InvalidTypeError, import_extra
+from stoker._errors import InvalidTypeError, import_extra, require_count
 from stoker._media.base import is_reference
 from stoker._remote.address import locate
 from stoker._remote.copies import RemoteReader
@@ -12,6 +12,7 @@ from stoker._reports.atomic_write import FilePath
 from stoker._reports.export import export_run
 from stoker._reports.notebook import curves_figure, summary_html
 from stoker._run.annotated import AnnotatedReader
+from stoker._run.examples import HardestExamples, hardest_examples
 from stoker._run.findings import Finding
 from stoker._run.folder import shown
 from stoker._run.reader import RunReader, Series
@@ -68,6 +69,13 @@ class History:
         A value reads its file when its `data` is first used.
         """
         return self._reader.media(key)
+
+    def hardest_examples(self, n: int) -> HardestExamples:
+        """The `indices` and mean `losses` of the `n` worst training examples, worst first.
+
+        The run needs an `ExampleMonitor`. Examples that it has never seen are left out.
+        """
+        return hardest_examples(self._reader, require_count("n", n, least=0))
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A table with a row for each step and a column for each key."""

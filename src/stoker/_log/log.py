@@ -91,3 +91,8 @@ class Log(History):
     def __repr__(self) -> str:
         place = f"in {shown(self.run_dir)!r}" if self.run_dir else "in memory"
         return f"<Log {place}: {self.status['state']}, {self.status['iterations_done']} steps>"
+
+
+def writer_of(log: Log) -> RunWriter:
+    """For Stoker's own extensions, which keep entries that are no part of the status."""
+    return log._writer  # noqa: SLF001

@@ -44,6 +44,7 @@ from stoker._loop.rng_isolation import RngIsolation
 from stoker._loop.roll_call import RollCall
 from stoker._loop.signals import Signals
 from stoker._loop.state import LoopState, run_state
+from stoker._loop.step_examples import StepExamples
 from stoker._loop.stop_consensus import StopConsensus
 from stoker._loop.stopwatch import Stopwatch, new_profile
 from stoker._loop.watchdog import Watchdog
@@ -305,6 +306,8 @@ class MainLoop:
             release.enter_context(self._watchdog.watching(roll_call))
             self._step_runner = StepRunner(algorithm, self.progress, self.quiet)
             release.callback(self._step_runner.close)
+            losses = self._step_runner.losses
+            self._step_examples = StepExamples(algorithm, self._data_stream, losses)
             if self._step_runner.tunes:
                 readers = [algorithm, *self.extensions]
                 self._data_stream.tune(device, self._step_runner.accumulate, readers)

@@ -1,6 +1,7 @@
 """Following a run: the first examination, then the rows, the checkups and any failed step."""
 
 import itertools
+import math
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,6 +15,7 @@ from stoker._parallel import ranks
 from stoker._probing.refusals import NOT_SAFE
 from stoker._run.findings import SEVERITIES
 from stoker.doctor._checks import data
+from stoker.doctor._checks.curves import BLOCK
 from stoker.doctor._checkups import Checkups
 from stoker.doctor._examine import CheckSuite
 from stoker.doctor._model_index import ModelIndex
@@ -67,7 +69,14 @@ class RunMonitor:
         reporter = Reporter(run.log, notes, suite.ignored, run.quiet, run.wording)
         self.report, self.unchecked_note = reporter.report, reporter.unchecked_note
         self._checkups = Checkups(subject, run, notes, reporter, self._flush)
-        self._rows = RowReader(notes, reporter, subject.score_keys, self._checkups.need_not_fall)
+        self._wants = reporter.wants
+        self._rows = RowReader(
+            notes,
+            reporter,
+            subject.score_keys,
+            self._checkups.need_not_fall,
+            lambda found: notes.suspects.explain(found, run.log) if run.examples else found,
+        )
         self.due = 0
         self._observed: Trace | None = None
         self._postponed: dict[str, str] = {}  # These checks wait for a real step, with the reason.
@@ -116,6 +125,18 @@ class RunMonitor:
         observed, self._observed = self._observed, None
         self._checkups.after_batch(batch, observed)
 
+    def follow_loss(self) -> None:
+        """After every step: keep its batch, if it may turn out to be a spike."""
+        examples, suspects, step = self._run.examples, self._notes.suspects, self._progress.step
+        loss = examples.losses.loss() if examples else None
+        if examples and loss is not None and math.isfinite(loss) and suspects.note(step, loss):
+            # A finding on this rank alone would part the ranks.
+            with suppress(Exception):
+                if self._wants("loss-spike") and examples.has_any():
+                    suspects.keep(step, loss, examples, saves=bool(self._run.log.run_dir))
+        if not step % BLOCK:
+            suspects.renew_limit()
+
     def conclude(self, last_batch: Any) -> None:
         self._flush()
         # The last row is delivered only after this, and its score is needed now.
@@ -139,7 +160,8 @@ class RunMonitor:
             self._rows.conclude()
         try:
             log = self._run.log
-            own = [explain(error, None if reader_of(log).has_lost_folder() else log.run_dir)]
+            folder = None if reader_of(log).has_lost_folder() else log.run_dir
+            own = [explain(error, folder, self._run.examples)]
         except Exception as failure:
             own = self.unchecked_note(
                 {"the non-finite step": f"its replay failed with {failure!r}"}

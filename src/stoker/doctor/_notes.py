@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from stoker._parallel import ranks
 from stoker._utils.stateful import load_fields, save_fields
 from stoker.doctor._checks.curves import LossCurve, Rates
 from stoker.doctor._initial_weights import Moments
+from stoker.doctor._spikes import Suspects
 
 # Each key of the checkpoint, which must never change, and its attribute.
 _NOTES_KEYS = {"said": "reported", "examined": "examined", "visited": "last_checkup"}
@@ -32,6 +34,7 @@ class DoctorNotes:
         initial: the mean and standard deviation of each trainable parameter at the start.
         scored_epochs: how many epochs were done when the scores were last searched for symptoms.
         kept: a stream's batches in the last few steps before a checkup.
+        suspects: the steps that may turn out to be spikes. A checkpoint has the main rank's.
     """
 
     reported: list[tuple[str, str, int]] = field(default_factory=list)
@@ -47,6 +50,7 @@ class DoctorNotes:
     scored_epochs: int = 0
     kept: list[Any] = field(default_factory=list)
     curve: LossCurve = field(default_factory=LossCurve)
+    suspects: Suspects = field(default_factory=Suspects)
 
     def has_named_nan(self) -> bool:
         return any(code.startswith("nonfinite") for code, _, _ in self.reported)
@@ -55,13 +59,19 @@ class DoctorNotes:
         notes = save_fields(self, _NOTES_KEYS | _ADDED_KEYS)
         notes |= {"rates": self.rates[:-1], "rate_alive": self.rates.last_alive}
         curve = save_fields(self.curve, _CURVE_KEYS | _ADDED_CURVE_KEYS)
-        return copy.deepcopy({"notes": notes, "curve": curve})
+        # The files' bytes are never changed, and may be large.
+        suspects = {key: copy.copy(value) for key, value in vars(self.suspects).items()}
+        return {"notes": copy.deepcopy(notes) | {"suspects": suspects}, "curve": copy.deepcopy(curve)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         fresh = save_fields(DoctorNotes(), _ADDED_KEYS)  # Older checkpoints lack these.
         notes = fresh | state["notes"]
+        saved = notes.pop("suspects", {})
         last_alive = notes.pop("rate_alive", Rates().last_alive)
         load_fields(self, _NOTES_KEYS | _ADDED_KEYS, notes)
         self.rates = Rates(*self.rates)._replace(last_alive=last_alive)
         fresh = save_fields(LossCurve(), _ADDED_CURVE_KEYS)
         load_fields(self.curve, _CURVE_KEYS | _ADDED_CURVE_KEYS, fresh | state["curve"])
+        self.suspects = Suspects(**{key: copy.copy(value) for key, value in saved.items()})
+        if not ranks.is_main():
+            self.suspects.kept = {}

@@ -26,7 +26,9 @@ class RowReader:
         reporter: Reporter,
         score_keys: list[str],
         need_not_fall: Callable[[], bool],
+        explain_spike: Callable[[Finding], Finding],
     ) -> None:
+        self._explain_spike = explain_spike
         self._notes, self._curve, self._reporter = notes, notes.curve, reporter
         self._score_keys, self._need_not_fall = score_keys, need_not_fall
         self._ends_short = False
@@ -54,6 +56,8 @@ class RowReader:
                 if len(self._curve.block) == BLOCK:
                     self._notes.rates = self._notes.rates.after(step, row.get("batch/lr", 0.0))
                     self._report(self._curve.close_block())
+        if self._notes.suspects.kept:
+            self._notes.suspects.drop_judged(step, self._curve)
         self.read_scores(step, row)
 
     def read_scores(self, step: int, row: Mapping[str, Any]) -> None:
@@ -80,6 +84,7 @@ class RowReader:
 
     def _report(self, found: Finding | None, step: int = 0) -> None:
         if found and self._reporter.wants(found.code):
+            found = self._explain_spike(found) if found.code == "loss-spike" else found
             severity = "note" if self._need_not_fall() else found.severity
             self._reporter.report([dataclasses.replace(found, severity=severity)], step)
 

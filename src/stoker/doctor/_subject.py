@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from stoker._algorithms.base import Algorithm
 from stoker._log.log import Log
+from stoker._loop.step_examples import StepExamples
 from stoker._probing.shards import without_shards
 from stoker._run.progress import Progress
 from stoker.doctor._patient import UNREAD, Patient
@@ -39,6 +40,7 @@ class Run(NamedTuple):
         profile: gives the seconds spent so far on `read_data` and on `training`.
         around_next_step: enters a context manager around the next step, if the loop allows that.
         wording: the texts that depend on who wrote the loop.
+        examples: the current step's, if it is Stoker that reads the data.
     """
 
     log: Log
@@ -48,6 +50,7 @@ class Run(NamedTuple):
     quiet: bool
     around_next_step: Callable[[AbstractContextManager[Any]], None] | None
     wording: Wording = Wording()
+    examples: StepExamples | None = None
 
 
 def probe(

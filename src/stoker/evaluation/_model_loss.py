@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stoker._diagnostics.diagnostic import Diagnostic, Weight
+from stoker._diagnostics.diagnostic import PER_EXAMPLE, Diagnostic, Weight
 from stoker._errors import InvalidStateError, InvalidTypeError, require_choice, warn
 from stoker._parallel import ranks
 from stoker._parallel.lockstep import borrow
@@ -33,6 +33,7 @@ class ModelLoss(Evaluator):
 
     The model may also return the loss alone, a tuple with one scalar, or a mapping. Without an
     entry `loss`, a mapping's scalars are added up. Named scalars are reported as `loss/<name>`.
+    So is an entry `per_example`, each example's loss, which `ExampleMonitor` reads.
 
     Args:
         target: the batch's key for the labels. In a tuple they come second.
@@ -51,6 +52,8 @@ class ModelLoss(Evaluator):
         _last_models[self] = weakref.ref(model)
         output = _run(model, batch, **kwargs)
         loss, named = _losses(output)
+        if isinstance(output, Mapping) and isinstance(output.get(PER_EXAMPLE), Tensor):
+            named[PER_EXAMPLE] = output[PER_EXAMPLE]
         return loss, Diagnostic({"loss": named} if named else {}), output
 
     def weight(self, batch: Any) -> Weight:

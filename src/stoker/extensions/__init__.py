@@ -6,6 +6,7 @@ from stoker.extensions._activation_monitor import ActivationMonitor
 from stoker.extensions._checkpoint import Checkpoint
 from stoker.extensions._doctor import Doctor
 from stoker.extensions._ema import EMA
+from stoker.extensions._example_monitor import ExampleMonitor
 from stoker.extensions._gradient_monitor import GradientMonitor
 from stoker.extensions._printing import Printing
 from stoker.extensions._profiler.extension import Profiler
@@ -25,6 +26,7 @@ __all__ = [
     "Checkpoint",
     "Doctor",
     "EarlyStopping",
+    "ExampleMonitor",
     "FinishAfter",
     "GradientMonitor",
     "MLflow",

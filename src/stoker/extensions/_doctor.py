@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 from stoker._algorithms.hooks import HookHandle
 from stoker._loop.extension import TrainingExtension
+from stoker._loop.step_examples import examples_of
 from stoker.doctor._examine import CheckSuite
 from stoker.doctor._monitor import Run, RunMonitor, Subject
 from stoker.doctor._notes import DoctorNotes
@@ -63,6 +64,7 @@ class Doctor(TrainingExtension):
             lambda: loop.profile,
             loop.quiet,
             loop.around_next_step,
+            examples=examples_of(loop),
         )
         monitor = self._monitor = RunMonitor(subject, run, self._suite, self._notes)
         explain = functools.partial(monitor.safely, monitor.explain)
@@ -83,8 +85,10 @@ class Doctor(TrainingExtension):
             monitor.safely(monitor.before_batch, batch)
 
     def after_batch(self, batch: Any) -> None:
-        if (monitor := self._monitor) and self.main_loop.progress.step >= monitor.due:
-            monitor.safely(monitor.after_batch, batch)
+        if monitor := self._monitor:
+            monitor.follow_loss()
+            if self.main_loop.progress.step >= monitor.due:
+                monitor.safely(monitor.after_batch, batch)
 
     def on_row(self, step: int, row: dict[str, Any]) -> None:
         if monitor := self._monitor:

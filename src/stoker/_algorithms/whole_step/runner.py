@@ -74,7 +74,7 @@ class WholeStep:
 
     def run(self, batch: Any) -> Result | None:
         """Take the step on `batch`. `None` if it has done nothing, and an eager step is due."""
-        forward = self._updater.forward
+        forward, given = self._updater.forward, batch
         if not self._updater.is_compiled or batch is None or in_sandbox():
             return None
         if forward.device.type != "cpu":
@@ -86,7 +86,7 @@ class WholeStep:
             else:
                 with self.observers.hidden():
                     program, tensors = self._choose(batch)
-            return self._take_step(program, batch, tensors) if program else None
+            return self._take_step(program, given, batch, tensors) if program else None
         except UncapturableError as error:
             reason = str(error)
         self.fall_back(reason)
@@ -133,7 +133,7 @@ class WholeStep:
         if self._changes.look():
             self._programs = {}
         form, tensors = flatten(batch)
-        key = (form, updater.context.drops_output)
+        key = (form, self._keeps_output())
         program = self._programs.get(key)
         if program is None and not self._forms.is_common(form, self._steps):
             return None, tensors
@@ -151,6 +151,10 @@ class WholeStep:
         if program:
             self._programs[key], self._checks_left = program, _FIRST_CHECKS
         return program, tensors
+
+    def _keeps_output(self) -> bool:
+        context = self._updater.context
+        return not context.drops_output or context.losses.is_wanted
 
     def _has_gradient_hooks(self) -> bool:
         if self._updater.gradient_hooks and not self._has_told_of_hooks:
@@ -190,7 +194,7 @@ class WholeStep:
         updater, is_resumed, self._is_resumed = self._updater, self._is_resumed, False
         updater.forward.pipeline.weight(batch)  # It may first have to measure the model.
         try:
-            return trace_pass(updater.forward, batch, not updater.context.drops_output)
+            return trace_pass(updater.forward, batch, self._keeps_output())
         except SideEffectError:
             if not is_resumed:
                 raise
@@ -200,7 +204,10 @@ class WholeStep:
         updater.take_back()
         return self._trace(batch)
 
-    def _take_step(self, program: Program, batch: Any, tensors: list[Tensor]) -> Result | None:
+    def _take_step(
+        self, program: Program, given: Any, batch: Any, tensors: list[Tensor]
+    ) -> Result | None:
+        """`batch` is the `given` one, on the device."""
         updater = self._updater
         if self._checks_left or not self._steps % _CHECK_PERIOD:
             self._compare(program, batch, tensors)
@@ -212,6 +219,11 @@ class WholeStep:
         else:
             result = program.step(tensors, updater.clip_norm)
         if result:
+            losses = updater.context.losses
+            if losses.pipeline is updater.forward.pipeline and self._keeps_output():
+                # An eager pass beside this one rounds otherwise, and a resume has it elsewhere.
+                taken = [losses.take(batch, *result[1:])]
+                losses.offer(losses.pipeline, given, taken, force=True)
             if not self._steps % FLUSH_PERIOD and updater.forward.device.type == "cpu":
                 flush_denormals(updater.optimizers)
             updater.count_update()

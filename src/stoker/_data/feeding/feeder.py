@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from stoker._compat.loaders import unwatch_workers
+from stoker._data.collating import has_own_collate
 from stoker._data.feeding.starting import start_method, why_not_spawned
 from stoker._data.feeding.transfers import Transfers
 from stoker._data.feeding.watch import DatasetWatch
@@ -38,7 +39,7 @@ class _CheckedBatches(SeededBatches):
     """Runs in the workers, and sees what the batches that the main process loads do not show."""
 
     def __init__(self, loader: DataLoader[Any], watch: DatasetWatch | None) -> None:
-        super().__init__(loader)
+        super().__init__(loader, has_own_collate(loader))
         self._collate_fn, self._watch = loader.collate_fn, watch
 
     def __getitem__(self, task: Any) -> Any:
@@ -69,7 +70,7 @@ class Feeder:
 
     def __init__(self, loader: DataLoader[Any], transfers: Transfers) -> None:
         self._loader, self._transfers = loader, transfers
-        self._fetch = fetcher(loader)
+        self._fetch = fetcher(loader, checks=has_own_collate(loader))
         self.obstacle: str | None = None
         self._count = self._taken = 0
         self._watch: DatasetWatch | None = None
@@ -84,7 +85,7 @@ class Feeder:
 
     def begin_epoch(self) -> None:
         self._loaded = None
-        self._fetch = fetcher(self._loader)
+        self._fetch = fetcher(self._loader, checks=has_own_collate(self._loader))
 
     def next(self, tasks: Iterator[Task]) -> Any:
         """The batch of the first task. The others are those of the rest of the epoch."""

@@ -8,11 +8,12 @@ import torch
 from stoker._errors import NonFiniteError
 from stoker._parallel import ranks
 from stoker._run.findings import Finding
+from stoker.doctor._naming import listed
 from stoker.doctor._nonfinite.places import Place
 from stoker.doctor._nonfinite.replay import Fault
 from stoker.doctor._nonfinite.tracing import Origin
 
-_LISTED, _LISTED_RANGES = 10, 3
+_LISTED_RANGES = 3
 _SHRINK = "Lower the learning rate, pass clip_norm, and check that the inputs are normalised."
 _FIXES = {
     r"log(2|10|1p|it)?|xlogy": "Keep the argument above zero, as in x.clamp_min(1e-8).log(), or "
@@ -154,9 +155,7 @@ def _examples(fault: Fault) -> str:
         return "" if given else "It could not be traced to single examples."
     if len(examples) == fault.size > 1:
         return f"All {fault.size} examples of the batch show it."
-    listed = ", ".join(map(str, examples[:_LISTED]))
-    if len(examples) > _LISTED:
-        listed += f" and {len(examples) - _LISTED} more"
     noun = "example" if len(examples) == 1 else "examples"
     others = "" if fault.complete else ", and perhaps from others"
-    return f"It comes from {noun} {listed} of the batch's {fault.size}, counted from 0{others}."
+    rows = f"{noun} {listed(examples)} of the batch's {fault.size}"
+    return f"It comes from {rows}, counted from 0{others}."

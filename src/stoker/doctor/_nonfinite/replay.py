@@ -18,9 +18,9 @@ from stoker._probing.sandbox import Sandbox
 from stoker._utils import rng, trees
 from stoker._utils.devices import is_dense, tensor_norms
 from stoker._utils.modules import plain_name
-from stoker.doctor._nonfinite.batches import named_parts
 from stoker.doctor._nonfinite.places import Place, Places
 from stoker.doctor._nonfinite.tracing import Kind, NanTracer, Origin, is_bad
+from stoker.doctor._saved_batches import named_parts
 from stoker.evaluation._parts import cut
 
 _MAX_TRIALS = 48

@@ -11,12 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from stoker._errors import NonFiniteError
+from stoker._data.examples import Indices
 from stoker._parallel import ranks
 from stoker._reports.atomic_write import replacing
 from stoker._run.values import to_plain
-
-FOLDER = "nonfinite"
 
 
 def named_parts(node: Any, name: str = "batch") -> Iterator[tuple[str, Any]]:
@@ -39,11 +37,12 @@ def named_parts(node: Any, name: str = "batch") -> Iterator[tuple[str, Any]]:
         yield from named_parts(child, path)
 
 
-def save(error: NonFiniteError, run_dir: Path) -> Path:
-    """Tensors and the random state go into a safetensors file, other values into its metadata."""
-    tensors = {f"random_state[{k!r}]": v for k, v in (error.random_state or {}).items()}
-    values = {}
-    for name, part in named_parts(error.batch):
+def encode(batch: Any, indices: Indices | None, extras: Mapping[str, Tensor]) -> bytes:
+    """Tensors go into a safetensors file, other values into its metadata."""
+    tensors, values = dict(extras), {}
+    if indices is not None:
+        tensors["indices"] = torch.tensor(indices)
+    for name, part in named_parts(batch):
         if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
             part = torch.from_numpy(part.copy())
         if not isinstance(part, Tensor):
@@ -57,8 +56,12 @@ def save(error: NonFiniteError, run_dir: Path) -> Path:
         else:
             tensors[name] = torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
     copies = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
+    return safetensors.torch.save(copies, {"values": json.dumps(values)})
+
+
+def save(content: bytes, folder: Path, step: int) -> Path:
     suffix = f"-process-{ranks.rank()}" if ranks.world_size() > 1 else ""
-    file = run_dir / FOLDER / f"step-{error.step:08}{suffix}.safetensors"
+    file = folder / f"step-{step:08}{suffix}.safetensors"
     with replacing(file) as scratch:
-        scratch.write_bytes(safetensors.torch.save(copies, {"values": json.dumps(values)}))
+        scratch.write_bytes(content)
     return file

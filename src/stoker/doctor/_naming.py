@@ -1,0 +1,31 @@
+"""Naming a step's examples in a finding."""
+
+from collections.abc import Sequence
+
+from stoker._data.examples import Indices, UnknownExamplesError
+from stoker._loop.step_examples import StepExamples
+
+_LISTED = 10
+
+
+def listed(items: Sequence[object]) -> str:
+    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
+    return ", ".join(map(str, items[:_LISTED])) + more
+
+
+def name_rows(
+    examples: StepExamples, rows: Sequence[int], size: int | None
+) -> tuple[str, Indices | None]:
+    """A sentence with the data set's indices of some of `size` rows, or why they are not known.
+
+    Without `rows`, it gives those of the whole batch. They are also the second result.
+    """
+    try:
+        dataset = f"the data set ({type(examples.origin().dataset).__name__})"
+        indices = examples.indices() if size is None else examples.indices_for(size)
+    except UnknownExamplesError as error:
+        return f"The indices in the data set are not known. {error}", None
+    if not rows:
+        return f"The batch has the indices {listed(indices.tolist())} of {dataset}.", indices
+    subject = "That is index" if len(rows) == 1 else "Those are the indices"
+    return f"{subject} {listed(indices[list(rows)].tolist())} of {dataset}.", indices

@@ -1,0 +1,228 @@
+"""Each training example's loss over the epochs."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker._data.examples import Indices, UnknownExamplesError
+from stoker._errors import InvalidValueError, warn
+from stoker._log.log import writer_of
+from stoker._loop.extension import TrainingExtension, is_watched
+from stoker._loop.step_examples import examples_of
+from stoker._parallel import ranks
+from stoker._run.examples import MAX_EXAMPLES, to_entries
+from stoker.evaluation._example_losses import ExampleLosses, Unreduced
+
+_PERIOD = 128  # So many steps wait on the device, as small operations cost more than their work.
+# Writing the history takes time for each example, so within an epoch it waits for so many steps.
+_LEAST_STEPS, _EXAMPLES_PER_STEP = 1024, 256
+_HOW_TO_REPORT = (
+    "The step does not give each example's loss. Have the evaluator, or your own process_batch, "
+    "report it in the batch's order, as in `return each.mean(), {'loss': {'per_example': each}}, "
+    "output`. Under ModelLoss, have the model return {'loss': each.mean(), 'per_example': each}, "
+    "or use LanguageModeling or Classification."
+)
+
+
+class _Waiting(NamedTuple):
+    """One micro-batch, whose losses may still be on the device."""
+
+    step: int
+    indices: Indices
+    part: Unreduced | ExampleLosses
+
+
+class ExampleMonitor(TrainingExtension):
+    """Keeps each training example's mean loss over the epochs, by its index in the data set.
+
+    It reads the outputs of training's own passes. Mislabelled and corrupt examples come first in
+    `log.hardest_examples(n)` and in `stoker show`.
+
+    Example:
+        log = fit(algorithm, loader, epochs=5, extensions=[ExampleMonitor()])
+        indices, losses = log.hardest_examples(100)
+    """
+
+    stage = "measure"
+    leads_stage = True
+    uses_rng = logs_custom_keys = False
+
+    def __init__(self, *, name: str | None = None) -> None:
+        super().__init__(name)
+        self.on_attach()
+
+    def on_attach(self) -> None:
+        self._totals: NDArray[Any] = np.zeros(0, np.float32)
+        self._counts: NDArray[Any] = np.zeros(0, np.uint32)
+        self._classes: NDArray[Any] | None = None  # The last label and the last prediction.
+        self._waiting: list[_Waiting] = []
+        # Arrays of steps, indices, losses and any classes, which the other ranks have yet to get.
+        self._unshared: list[list[NDArray[Any]]] = []
+        self._is_shared = True  # After a load, only the main rank has the table.
+
+    def before_training(self) -> None:
+        loop = self.main_loop
+        if is_watched(loop):
+            raise self._refusal("Under watch, your own loop draws the indices. Train with fit.")
+        if sum(isinstance(each, ExampleMonitor) for each in loop.extensions) > 1:
+            raise self._refusal("The run has two, and keeps one table of examples. Remove one.")
+        examples = examples_of(loop)
+        try:
+            size = examples.origin().size
+        except UnknownExamplesError as error:
+            raise self._refusal(str(error)) from None
+        if not examples.is_same_on_all_ranks:
+            raise self._refusal(
+                "With shard=False, an index may mean another example on each rank. Give all ranks "
+                "the same loader and leave shard out, or use a DistributedSampler."
+            )
+        if size > MAX_EXAMPLES:
+            raise self._refusal(f"The history holds the losses of at most {MAX_EXAMPLES:,}.")
+        self._size = size
+        self._fit_table()
+        examples.losses.is_wanted = True
+        self._is_proven = self._has_warned = False
+
+    def on_resumption(self) -> None:
+        self._publish()  # The history may be ahead of the checkpoint.
+
+    def after_batch(self, batch: Any) -> None:
+        progress, problem = self.main_loop.progress, None
+        if not progress.step_was_skipped:
+            try:
+                self._take(progress.step)
+            except UnknownExamplesError as error:
+                problem = str(error)
+            if not self._is_proven:
+                self._judge_first_step(problem)
+            if problem and not self._has_warned:
+                self._has_warned = True
+                warn(f"{self.name} leaves out step {progress.step}, and any like it. {problem}")
+        if progress.step % _PERIOD == 0:
+            steps = max(_LEAST_STEPS, len(self._totals) // _EXAMPLES_PER_STEP)
+            if progress.step % steps < _PERIOD:
+                self._publish()
+            else:
+                self._add_up()
+
+    def after_epoch(self) -> None:
+        self._publish()
+
+    def after_training(self) -> None:
+        self._publish()
+
+    def on_interrupt(self) -> None:
+        self._publish()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._read_waiting()
+        table = [self._totals, self._counts, self._classes] if ranks.is_main() else None
+        return {"table": table, "rank": ranks.rank(), "unshared": list(self._unshared)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._waiting = []
+        # A rank that is new gets the main one's state, which must not count twice.
+        self._unshared = list(state["unshared"]) if state["rank"] == ranks.rank() else []
+        if state["table"] is not None:
+            self._totals, self._counts, self._classes = map(_copied, state["table"])
+        self._is_shared = False
+
+    def _fit_table(self) -> None:
+        if (size := self._size) != len(self._totals):
+            if self._counts.any() and ranks.is_main():
+                warn(f"{self.name} starts afresh, because the data set has another length.")
+            self.on_attach()
+            self._totals, self._counts = np.zeros(size, np.float32), np.zeros(size, np.uint32)
+
+    def _take(self, step: int) -> None:
+        examples = examples_of(self.main_loop)
+        if not examples.has_any():
+            return
+        if (parts := examples.losses.parts()) is None:
+            raise UnknownExamplesError(_HOW_TO_REPORT)
+        parts = [x.result() if type(x) is Unreduced and not x.can_wait else x for x in parts]
+        firsts = [x.tensors[0] if isinstance(x, Unreduced) else x.losses for x in parts]
+        if any(type(x) is ExampleLosses and x.losses.ndim != 1 for x in parts):
+            raise UnknownExamplesError(
+                f"loss/per_example has the shape {tuple(firsts[0].shape)}. Make it one number for "
+                "each example, as with .flatten(1).mean(1)."
+            )
+        indices, start = examples.indices_for(sum(x.shape[0] for x in firsts)), 0
+        if indices.max() >= len(self._totals):
+            raise UnknownExamplesError("An index is beyond the data set's length at the start.")
+        for part, first in zip(parts, firsts, strict=True):
+            if isinstance(part, ExampleLosses):  # A loader or an evaluator may reuse its tensors.
+                part = ExampleLosses(*(x if x is None else x.clone() for x in part))
+            self._waiting.append(_Waiting(step, indices[start : start + first.shape[0]], part))
+            start += first.shape[0]
+
+    def _judge_first_step(self, problem: str | None) -> None:
+        """All ranks refuse together. Once there are losses, a run is never ended for this."""
+        self._is_proven = True
+        verdicts = ranks.all_gather((problem, bool(self._unshared) or bool(self._counts.any())))
+        first = next((problem for problem, _ in verdicts if problem), None)
+        if first and not any(has_losses for _, has_losses in verdicts):
+            raise self._refusal(first)
+
+    def _read_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for _, group in itertools.groupby(waiting, key=lambda each: _form(each.part)):
+            steps, indices, parts = zip(*group, strict=True)
+            if isinstance(parts[0], Unreduced):
+                tensors = map(torch.cat, zip(*(part.tensors for part in parts), strict=True))
+                parts = (parts[0]._replace(tensors=tuple(tensors)).result(),)
+            losses, *classes = (torch.cat(x) for x in zip(*parts, strict=True) if x[0] is not None)
+            arrays = [x.cpu().numpy() for x in (losses.float(), *classes)]
+            steps_of_rows = np.repeat(steps, list(map(len, indices)))
+            self._unshared.append([steps_of_rows, np.concatenate(indices), *arrays])
+
+    def _add_up(self) -> None:
+        """In the order of steps and ranks, so that no sum depends on when this is done."""
+        if not self._is_shared:
+            table = ranks.run_on_main(lambda: (self._totals, self._counts, self._classes))
+            (self._totals, self._counts, self._classes), self._is_shared = table, True
+            self._fit_table()
+        self._read_waiting()
+        blocks = list(itertools.chain(*ranks.all_gather(self._unshared)))
+        self._unshared = []
+        if not blocks:
+            return
+        steps, *columns = map(np.concatenate, zip(*blocks, strict=False))
+        order = np.argsort(steps, kind="stable")
+        order = order[np.isfinite(columns[1][order])]
+        indices, losses, *classes = (column[order] for column in columns)
+        np.add.at(self._totals, indices, losses)
+        np.add.at(self._counts, indices, np.uint32(1))
+        if classes:
+            if self._classes is None:
+                self._classes = np.zeros((2, len(self._totals)), np.int32)
+            for row, values in zip(self._classes, classes, strict=True):
+                row[indices] = values
+
+    def _publish(self) -> None:
+        self._add_up()
+        means = np.full_like(self._totals, math.nan)
+        np.divide(self._totals, self._counts, out=means, where=self._counts > 0)
+        writer = writer_of(self.main_loop.log)
+        with writer.lock:
+            for name, value in to_entries(writer.progress.step, means, self._classes).items():
+                writer.set_entry(name, value)
+
+    def _refusal(self, reason: str) -> InvalidValueError:
+        return InvalidValueError(f"{self.name} cannot follow this run's examples. {reason}")
+
+
+def _form(part: Unreduced | ExampleLosses) -> tuple[Any, ...]:
+    """Parts of one form can be joined."""
+    if isinstance(part, Unreduced):
+        return part.reduce, part.tensors[0].shape[1:], part.tensors[0].dtype
+    return (part.labels is None,)
+
+
+def _copied(array: NDArray[Any] | None) -> Any:
+    return None if array is None else array.copy()
