@@ -47,7 +47,7 @@ def train(data, seed, *extensions, epochs=EPOCHS, run_dir=None):
     pipeline = Pipeline(model, Classification(10))
     descent = GradientDescent(pipeline, torch.optim.Adam(model.parameters()), device="cpu")
     loader = DataLoader(data, BATCH_SIZE, shuffle=True)
-    options = {"run_dir": run_dir, "doctor": False, "progress": False, "quiet": True}
+    options = {"run_dir": run_dir, "doctor": False, "progress": False}
     with contextlib.redirect_stdout(io.StringIO()):
         return model, fit(descent, loader, epochs=epochs, extensions=extensions, **options)
 

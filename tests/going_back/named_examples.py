@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from stoker import GradientDescent, NonFiniteError, Pipeline, fit
+from stoker import GradientDescent, NonFiniteError, Pipeline, fit, shard_model
 from stoker.evaluation import Classification, Regression
 from stoker.extensions import Checkpoint, ExampleMonitor, TrainingExtension
 
@@ -60,7 +60,13 @@ def descent(model, evaluator=None, **options):
 def monitored(algorithm, data, *extensions, epochs=2, doctor=False, **options):
     extensions = [ExampleMonitor(), *extensions]
     return fit(
-        algorithm, data, epochs=epochs, extensions=extensions, doctor=doctor, quiet=True, **options
+        algorithm,
+        data,
+        epochs=epochs,
+        extensions=extensions,
+        doctor=doctor,
+        progress=False,
+        **options,
     )
 
 
@@ -84,7 +90,7 @@ class Crash(TrainingExtension):
 def spiking(corrupt=(437, 441), value=300.0, size=640):
     """A regression on a `Subset`, in which batch 13 of 16 holds the corrupt examples."""
     data = Numbered(size)
-    data.targets = data.inputs[:, :3] + torch.randn(size, 3, generator=torch.Generator()) / 2
+    data.targets = data.inputs[:, :3] + torch.randn(size, 3, generator=torch.Generator().manual_seed(1)) / 2
     data.targets[list(corrupt)] = value
     torch.manual_seed(0)
     return nn.Linear(5, 3), Subset(data, range(size - 1, -1, -1)), data
@@ -95,7 +101,7 @@ def on_two_ranks(folder):
 
     def train(run_dir, *extensions, model=None):
         torch.manual_seed(0)
-        loader = DataLoader(data, 6, shuffle=True)
+        loader = DataLoader(data, 6, True, generator=torch.Generator().manual_seed(0))
         algorithm = descent(model or nn.Linear(5, 3), accumulate=2)
         return monitored(algorithm, loader, *extensions, run_dir=f"{folder}/{run_dir}")
 
@@ -116,8 +122,6 @@ def on_two_ranks(folder):
         fit(descent(model, Regression()), DataLoader(subset, 16), epochs=1)
     except NonFiniteError as error:
         results["nan"] = str(error)
-
-    from stoker import shard_model
 
     torch.manual_seed(0)
     results["sharded"] = by_index(train("sharded", model=shard_model(nn.Linear(5, 3))))

@@ -17,7 +17,7 @@ from stoker.extensions import Checkpoint, Doctor
 
 
 def spike_of(algorithm, data, *extensions, **options):
-    log = fit(algorithm, data, epochs=1, extensions=extensions, quiet=True, **options)
+    log = fit(algorithm, data, epochs=1, extensions=extensions, progress=False, **options)
     (message,) = [found.message for found in log.findings if found.code == "loss-spike"]
     return message
 
@@ -91,6 +91,6 @@ def test_indices_are_right_or_not_given(loader, words, tmp_path):
     assert re.search(words, spike_of(regression(model), loader(subset)))
     model, subset, _ = spiking([437], math.nan)
     with pytest.raises(NonFiniteError, match=words):
-        fit(regression(model), loader(subset), epochs=1, run_dir=tmp_path, quiet=True)
+        fit(regression(model), loader(subset), epochs=1, run_dir=tmp_path, progress=False)
     saved = load_file(tmp_path / "nonfinite/step-00000013.safetensors")
     assert saved["indices"][10] == 437 if "437" in words else "indices" not in saved

@@ -38,6 +38,7 @@ from typer.testing import CliRunner
 import stoker
 from stoker import GradientDescent, Pipeline, StokerWarning, fit, open_run
 from stoker._cli.commands import app
+from stoker._compat import compiler
 from stoker._data.collating import fetch_checked
 from stoker.evaluation import (
     Classification,
@@ -271,9 +272,11 @@ def test_an_evaluator_without_losses_is_told_what_to_give(evaluator, reason):
 def test_watch_is_refused():
     model = nn.Linear(5, 3)
     optimizer = torch.optim.SGD(model.parameters())
-    with pytest.raises(ValueError, match="Under watch"):
-        with stoker.watch(model, optimizer, extensions=[ExampleMonitor()]):
-            pass
+    with (
+        pytest.raises(ValueError, match="Under watch"),
+        stoker.watch(model, optimizer, extensions=[ExampleMonitor()]),
+    ):
+        pass
 
 
 def test_it_changes_no_weight_and_resumes_exactly(tmp_path):
@@ -293,8 +296,8 @@ def test_it_changes_no_weight_and_resumes_exactly(tmp_path):
 
 def test_a_wrong_label_is_shown_first_without_torch(tmp_path):
     data = Numbered(200)
-    index = int(data.inputs[:, 0].argmax())
-    data.targets[index] = 2
+    index = 121
+    data.inputs[index, :3], data.targets[index] = torch.tensor([4.0, 0.0, -2.0]), 2
     torch.manual_seed(0)
     monitored(descent(nn.Linear(5, 3)), DataLoader(data, 8, True), epochs=4, run_dir=tmp_path)
     rows = json.loads(CliRunner().invoke(app, ["show", str(tmp_path), "--json"]).output)
@@ -321,7 +324,7 @@ def test_on_two_ranks(tmp_path):
     main, other = (torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(2))
     assert main == other
     torch.manual_seed(0)
-    loader = DataLoader(Numbered(61), 6, shuffle=True)
+    loader = DataLoader(Numbered(61), 6, True, generator=torch.Generator().manual_seed(0))
     alone = by_index(monitored(descent(nn.Linear(5, 3), accumulate=2), loader))
     assert main["whole"] == main["resumed"] == pytest.approx(alone, rel=1e-4)
     assert main["sharded"] == pytest.approx(alone, rel=1e-4)
@@ -331,3 +334,27 @@ def test_on_two_ranks(tmp_path):
     assert "That is index 433 " in spike
     assert "That is index 433 " in main["nan"]
     assert (tmp_path / "s/spikes/step-00000013-process-1.safetensors").exists()
+
+
+def test_from_object_storage(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOKER_CACHE", str(tmp_path))
+    address = f"memory://{tmp_path.name}/run"
+    monitored(descent(Witnessed(DATA)), DataLoader(DATA, 30), run_dir=address)
+    assert_witnessed(open_run(address))
+
+
+@pytest.mark.filterwarnings("error::stoker.StokerWarning")
+def test_a_compiled_step(monkeypatch):
+    graphs = []
+
+    def interpret(graph, inputs, options):
+        graphs.append(graph)
+        return lambda tensors: graph(*tensors)
+
+    def losses(**options):
+        torch.manual_seed(0)
+        return by_index(monitored(descent(nn.Linear(5, 3), **options), DataLoader(DATA, 8, True)))
+
+    monkeypatch.setattr(compiler, "compile_graph", interpret)
+    assert losses(compile="step") == pytest.approx(losses(), rel=1e-4)
+    assert len(graphs) == 1

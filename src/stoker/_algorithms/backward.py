@@ -69,7 +69,8 @@ class BackwardPass:
     def _forward(self, batch: Any, *, counts: bool = True) -> Result:
         loss, diagnostics, output = self.forward(batch)
         if counts:
-            self._taken.append(self.context.losses.take(batch, diagnostics, output))
+            taken = self.context.losses.take(self.forward.pipeline, batch, diagnostics, output)
+            self._taken.append(taken)
         return loss, diagnostics, None if self.context.drops_output else trees.detach(output)
 
     def _whole(self, batch: Any) -> Result:

@@ -8,6 +8,7 @@ from torch import Tensor
 from stoker._algorithms.batch_group import batches_in
 from stoker._diagnostics.deferred import Deferred, OnHost, is_unread
 from stoker._diagnostics.diagnostic import PER_EXAMPLE, Diagnostic
+from stoker._errors import InvalidTypeError
 from stoker.evaluation import DataParallelPipeline, Pipeline
 from stoker.evaluation._example_losses import ExampleLosses, Unreduced, cross_entropy, reader_for
 
@@ -35,22 +36,24 @@ class StepLosses:
         self._loss: Any = None
         self._parts: Any = None
 
-    def take(self, batch: Any, diagnostic: Diagnostic, output: Any) -> Any:
+    def take(self, pipeline: Pipeline, batch: Any, diagnostic: Diagnostic, output: Any) -> Any:
         """After a micro-batch's forward pass: what to `offer` for it."""
         if type(diagnostic) is Deferred and diagnostic.weigher:
             return diagnostic
-        evaluator = self._is_plain and self.pipeline.evaluator  # type: ignore[union-attr]
-        if output is None or not (reader := reader_for(evaluator)):
+        is_own = pipeline is self.pipeline and self._is_plain
+        if not (is_own and (reader := reader_for(pipeline.evaluator))):
             return None
         try:
-            part = reader(evaluator, batch, diagnostic, output)
-            if part.tensors[0].nbytes <= _MAX_KEPT_BYTES:
-                return part
-            return part.result() if self.is_wanted else None
-        except Exception:  # The pass may have been another pipeline's.
+            part = reader(pipeline.evaluator, batch, diagnostic, output)
+        except InvalidTypeError:  # The outputs of several GPUs could not be joined.
             return None
+        if part.tensors[0].numel() * part.tensors[0].itemsize <= _MAX_KEPT_BYTES:
+            return part
+        return part.result() if self.is_wanted else None
 
-    def offer(self, pipeline: Pipeline, batch: Any, parts: list[Any], *, force: bool = False) -> None:
+    def offer(
+        self, pipeline: Pipeline, batch: Any, parts: list[Any], *, force: bool = False
+    ) -> None:
         """The first pass over the step's own batch counts: a closure's come at other weights."""
         is_open = pipeline is self.pipeline and (force or self._parts is None)
         if is_open and self._is_plain and (batch is self.batch or self.is_of_step(batch)):

@@ -22,14 +22,14 @@ class HardestExamples(NamedTuple):
     losses: "NDArray[Any]"
 
 
-def to_entries(
-    step: int, losses: "NDArray[Any]", classes: "NDArray[Any] | None"
-) -> dict[str, Any]:
+def to_entries(step: int, losses: "NDArray[Any]", classes: "NDArray[Any] | None") -> dict[str, Any]:
     """`losses` is NaN for an unseen example. `classes` has the labels, then the predictions."""
     import numpy as np  # The command line starts faster without NumPy.
 
     indices, worst = _worst(losses, _LISTED)
-    labels, predicted = [[None] * len(indices)] * 2 if classes is None else classes[:, indices].tolist()
+    labels, predicted = (
+        [[None] * len(indices)] * 2 if classes is None else classes[:, indices].tolist()
+    )
     rows = zip(indices.tolist(), worst.tolist(), labels, predicted, strict=True)
     summary = {"step": step, "seen": int(np.count_nonzero(~np.isnan(losses))), "worst": list(rows)}
     text = base64.b64encode(losses.astype("<f4", copy=False).data).decode()

@@ -61,7 +61,10 @@ class DoctorNotes:
         curve = save_fields(self.curve, _CURVE_KEYS | _ADDED_CURVE_KEYS)
         # The files' bytes are never changed, and may be large.
         suspects = {key: copy.copy(value) for key, value in vars(self.suspects).items()}
-        return {"notes": copy.deepcopy(notes) | {"suspects": suspects}, "curve": copy.deepcopy(curve)}
+        return {
+            "notes": copy.deepcopy(notes) | {"suspects": suspects},
+            "curve": copy.deepcopy(curve),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         fresh = save_fields(DoctorNotes(), _ADDED_KEYS)  # Older checkpoints lack these.

@@ -125,7 +125,7 @@ def _replayed_losses(examples: StepExamples, loss: float) -> Tensor | None:
         (pieces, weights), parts, total = forward.micro_batches(present), [], 0.0
         for piece, weight in zip(pieces, weights, strict=True):
             own, diagnostic, output = forward(piece)
-            parts.append(again.take(piece, diagnostic, output))
+            parts.append(again.take(forward.pipeline, piece, diagnostic, output))
             total += weight and own.item() * weight / sum(weights)
             del output
         again.offer(forward.pipeline, batch, parts)

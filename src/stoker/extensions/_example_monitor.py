@@ -54,9 +54,14 @@ class ExampleMonitor(TrainingExtension):
 
     def __init__(self, *, name: str | None = None) -> None:
         super().__init__(name)
-        self.on_attach()
+        self._forget()
 
     def on_attach(self) -> None:
+        if is_watched(self.main_loop):
+            raise self._refusal("Under watch, your own loop draws the indices. Train with fit.")
+        self._forget()
+
+    def _forget(self) -> None:
         self._totals: NDArray[Any] = np.zeros(0, np.float32)
         self._counts: NDArray[Any] = np.zeros(0, np.uint32)
         self._classes: NDArray[Any] | None = None  # The last label and the last prediction.
@@ -67,8 +72,6 @@ class ExampleMonitor(TrainingExtension):
 
     def before_training(self) -> None:
         loop = self.main_loop
-        if is_watched(loop):
-            raise self._refusal("Under watch, your own loop draws the indices. Train with fit.")
         if sum(isinstance(each, ExampleMonitor) for each in loop.extensions) > 1:
             raise self._refusal("The run has two, and keeps one table of examples. Remove one.")
         examples = examples_of(loop)
@@ -136,7 +139,7 @@ class ExampleMonitor(TrainingExtension):
         if (size := self._size) != len(self._totals):
             if self._counts.any() and ranks.is_main():
                 warn(f"{self.name} starts afresh, because the data set has another length.")
-            self.on_attach()
+            self._forget()
             self._totals, self._counts = np.zeros(size, np.float32), np.zeros(size, np.uint32)
 
     def _take(self, step: int) -> None:

@@ -222,7 +222,7 @@ class WholeStep:
             losses = updater.context.losses
             if losses.pipeline is updater.forward.pipeline and self._keeps_output():
                 # An eager pass beside this one rounds otherwise, and a resume has it elsewhere.
-                taken = [losses.take(batch, *result[1:])]
+                taken = [losses.take(losses.pipeline, batch, *result[1:])]
                 losses.offer(losses.pipeline, given, taken, force=True)
             if not self._steps % FLUSH_PERIOD and updater.forward.device.type == "cpu":
                 flush_denormals(updater.optimizers)
