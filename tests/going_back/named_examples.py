@@ -90,7 +90,8 @@ class Crash(TrainingExtension):
 def spiking(corrupt=(437, 441), value=300.0, size=640):
     """A regression on a `Subset`, in which batch 13 of 16 holds the corrupt examples."""
     data = Numbered(size)
-    data.targets = data.inputs[:, :3] + torch.randn(size, 3, generator=torch.Generator().manual_seed(1)) / 2
+    noise = torch.randn(size, 3, generator=torch.Generator().manual_seed(1))
+    data.targets = data.inputs[:, :3] + noise / 2
     data.targets[list(corrupt)] = value
     torch.manual_seed(0)
     return nn.Linear(5, 3), Subset(data, range(size - 1, -1, -1)), data

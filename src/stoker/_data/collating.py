@@ -21,7 +21,7 @@ from stoker._utils import trees
 from stoker._utils.devices import raw_bytes
 
 _LEAST_ORDERS = 1e6  # Values that repeat, such as labels, count if they can be ordered so often.
-_DEPTH = 4
+_DEPTH, _MOST_VALUES = 4, 4096  # Of a larger tensor, a grid of about so many is compared.
 _ATOMS = (str, bytes, int, float, bool)
 
 
@@ -63,7 +63,7 @@ def _is_in_order(samples: list[Any], batch: Any, all_orders: float) -> bool:
     if needed < 0:
         return True
     columns = [node for node in _nodes(batch) if _length(node) == len(samples)]
-    matched = []
+    matched: list[list[Any]] = []
     for parts in sorted(zip(*map(_nodes, samples), strict=False), key=_cost):
         for column in columns:
             with suppress(TypeError, ValueError, RuntimeError, IndexError, OverflowError):
@@ -90,8 +90,9 @@ def _shared_values(parts: tuple[Any, ...], column: Any) -> Iterator[list[Any]]:
         column, tensors = column.reshape(len(parts), -1), [x.reshape(-1) for x in tensors]
     # Padding and truncation leave what all have in common, at the start or at the end.
     sizes = list(map(min, zip(column.shape[1:], *(x.shape for x in tensors), strict=True)))
-    for corner in (tuple(slice(n) for n in sizes), tuple(slice(-n, None) for n in sizes)):
-        own = torch.stack([x[corner] for x in tensors]).to(column.dtype)
+    grid = [(n, math.ceil(n / _MOST_VALUES ** (1 / len(sizes)))) for n in sizes]
+    for corner in ([slice(0, n, k) for n, k in grid], [slice(-n, None, k) for n, k in grid]):
+        own = torch.stack([x[tuple(corner)] for x in tensors]).to(column.dtype)
         if (values := _rows(own)) == _rows(column[:, *corner]):
             yield values
             return

@@ -63,7 +63,7 @@ def indices_of(loader: DataLoader[Any], drawn: Drawn) -> Indices:
                 "on something that tells them apart, such as an id."
             )
         indices = indices[places]
-    return _within(loader.dataset, indices.astype(np.int64, copy=False))
+    return _within(loader.dataset, indices.astype(np.int64))  # The copy is the caller's.
 
 
 def _is_plain(dataset: Any, kind: type) -> bool:

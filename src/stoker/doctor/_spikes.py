@@ -77,8 +77,8 @@ class Suspects:
         file = None
         if saves:
             extras = {} if losses is None else {"losses": losses}
-            file = saved_batches.encode(examples.losses.batch, indices, extras)
-            file = np.frombuffer(file, np.uint8)  # A checkpoint keeps bytes in its JSON.
+            content = saved_batches.encode(examples.losses.batch, indices, extras)
+            file = np.frombuffer(content, np.uint8)  # A checkpoint keeps bytes in its JSON.
         self.kept[step] = (f"{text} {names}", file)
 
     def drop_judged(self, step: int, curve: LossCurve) -> None:

@@ -16,6 +16,7 @@ from stoker._loop.extension import TrainingExtension, is_watched
 from stoker._loop.step_examples import examples_of
 from stoker._parallel import ranks
 from stoker._run.examples import MAX_EXAMPLES, to_entries
+from stoker._utils import trees
 from stoker.evaluation._example_losses import ExampleLosses, Unreduced
 
 _PERIOD = 128  # So many steps wait on the device, as small operations cost more than their work.
@@ -160,7 +161,7 @@ class ExampleMonitor(TrainingExtension):
             raise UnknownExamplesError("An index is beyond the data set's length at the start.")
         for part, first in zip(parts, firsts, strict=True):
             if isinstance(part, ExampleLosses):  # A loader or an evaluator may reuse its tensors.
-                part = ExampleLosses(*(x if x is None else x.clone() for x in part))
+                part = trees.map_tensors(torch.clone, part)
             self._waiting.append(_Waiting(step, indices[start : start + first.shape[0]], part))
             start += first.shape[0]
 
