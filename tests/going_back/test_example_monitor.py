@@ -40,6 +40,8 @@ from stoker import GradientDescent, Pipeline, StokerWarning, fit, open_run
 from stoker._cli.commands import app
 from stoker._compat import compiler
 from stoker._data.collating import fetch_checked
+from stoker._log.history import reader_of
+from stoker._reports.examples import hardest_rows
 from stoker.evaluation import (
     Classification,
     LanguageModeling,
@@ -309,6 +311,12 @@ def test_a_wrong_label_is_shown_first_without_torch(tmp_path):
     code += "; print(x.indices[0], len(x.losses), 'torch' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True)
     assert printed.split() == [str(index), "3", "False"]
+
+
+def test_a_class_number_may_be_large():
+    data = TensorDataset(torch.ones(3, 1), torch.tensor([1, 300, 70_000]))
+    log = monitored(descent(nn.Linear(1, 70_001), Classification(70_001)), DataLoader(data))
+    assert {row["label"] for row in hardest_rows(reader_of(log))} == {1, 300, 70_000}
 
 
 def test_a_run_without_the_monitor_says_so():

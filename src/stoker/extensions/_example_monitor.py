@@ -204,7 +204,9 @@ class ExampleMonitor(TrainingExtension):
         np.add.at(self._counts, indices, np.uint32(1))
         if classes:
             if self._classes is None:
-                self._classes = np.zeros((2, len(self._totals)), np.int32)
+                self._classes = np.zeros((2, len(self._totals)), np.uint8)
+            if (top := np.max(classes, initial=0)) > np.iinfo(self._classes.dtype).max:
+                self._classes = self._classes.astype(np.min_scalar_type(top))
             for row, values in zip(self._classes, classes, strict=True):
                 row[indices] = values
 
