@@ -1,7 +1,7 @@
 """Finding wrong labels, and what that costs: python -m benchmarks.examples
 
-5% of 20,000 Fashion-MNIST labels are replaced by another class at random. A 784-256-10 MLP trains
-for five epochs, and the score is the share of planted labels among the top-ranked 5%. cleanlab
+5% of 20,000 Fashion-MNIST labels are replaced by another class at random. An MLP or a small CNN
+trains for five epochs. The score is the share of planted labels among the top-ranked 5%. cleanlab
 ranks by its default, self-confidence, on five-fold out-of-sample probabilities of the same model
 and training. It needs the `bench` extra. `--timing` measures the times instead.
 """
@@ -41,9 +41,21 @@ def planted(images, labels, size, seed):
     return TensorDataset(images[chosen].flatten(1), labels), wrong.numpy()
 
 
-def train(data, seed, *extensions, epochs=EPOCHS, run_dir=None):
+def mlp():
+    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
+def cnn():
+    layers = [nn.Unflatten(1, (1, 28, 28))]
+    for inputs, outputs in ((1, 8), (8, 16)):
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1)
+        layers += [convolution, nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 7 * 7, 10))
+
+
+def train(make, data, seed, *extensions, epochs=EPOCHS, run_dir=None):
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
+    model = make()
     pipeline = Pipeline(model, Classification(10))
     descent = GradientDescent(pipeline, torch.optim.Adam(model.parameters()), device="cpu")
     loader = DataLoader(data, BATCH_SIZE, shuffle=True)
@@ -52,41 +64,40 @@ def train(data, seed, *extensions, epochs=EPOCHS, run_dir=None):
         return model, fit(descent, loader, epochs=epochs, extensions=extensions, **options)
 
 
-def by_monitor(data, seed):
-    return train(data, seed, ExampleMonitor())[1].hardest_examples(len(data)).indices
+def by_monitor(make, data, seed):
+    return train(make, data, seed, ExampleMonitor())[1].hardest_examples(len(data)).indices
 
 
-def by_cleanlab(data, seed):
+def by_cleanlab(make, data, seed):
     images, labels = data.tensors
     probabilities = np.empty((len(data), 10))
-    for kept, held_out in StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(
-        labels, labels
-    ):
-        model, _ = train(Subset(data, kept), seed)
+    folds = StratifiedKFold(FOLDS, shuffle=True, random_state=seed)
+    for kept, held_out in folds.split(labels, labels):
+        model, _ = train(make, Subset(data, kept), seed)
         with torch.no_grad():
-            probabilities[held_out] = model(images[held_out]).softmax(1).numpy()
+            probabilities[held_out] = model.eval()(images[held_out]).softmax(1).numpy()
     return np.argsort(get_label_quality_scores(labels.numpy(), probabilities))
 
 
-def print_precision(images, labels, size, seeds):
+def print_precision(make, images, labels, size, seeds):
     shares = {"ExampleMonitor": [], "cleanlab": []}
     for seed in range(seeds):
         data, wrong = planted(images, labels, size, seed)
         for own, rank in zip(shares.values(), (by_monitor, by_cleanlab), strict=True):
-            own.append(np.isin(rank(data, seed)[: len(wrong)], wrong).mean())
+            own.append(np.isin(rank(make, data, seed)[: len(wrong)], wrong).mean())
     for name, own in shares.items():
         each = ", ".join(f"{share:.1%}" for share in own)
         print(f"{name}: {statistics.fmean(own):.1%} of the top-ranked are planted ({each})")
 
 
-def print_bytes(data):
+def print_bytes(make, data):
     """The difference that the monitor makes, in what Python and NumPy hold and in the files."""
 
     def sizes(*extensions):
         with tempfile.TemporaryDirectory() as folder:
             gc.collect()
             tracemalloc.start()
-            kept = train(data, 0, *extensions, epochs=1, run_dir=folder)
+            kept = train(make, data, 0, *extensions, epochs=1, run_dir=folder)
             gc.collect()
             held = tracemalloc.get_traced_memory()[0]
             tracemalloc.stop()
@@ -109,19 +120,19 @@ def seconds(work, *args):
     return time.perf_counter() - started
 
 
-def print_times(data, repeats):
-    train(data, 0, ExampleMonitor(), epochs=1)
+def print_times(make, data, repeats):
+    train(make, data, 0, ExampleMonitor(), epochs=1)
     pairs = []
     for repeat in range(repeats):
         order = [by_monitor, train][:: 1 if repeat % 2 else -1]
-        times = {work: seconds(work, data, 0) for work in order}
+        times = {work: seconds(work, make, data, 0) for work in order}
         pairs.append((times[by_monitor], times[train]))
     ratios = [monitored / plain for monitored, plain in pairs]
     plain = statistics.median(plain for _, plain in pairs)
     print(f"Training alone: {plain:.2f} s")
     spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
     print(f"With ExampleMonitor: {statistics.median(ratios):.3f} times that ({spread})")
-    print(f"cleanlab: {seconds(by_cleanlab, data, 0) / plain:.2f} times that")
+    print(f"cleanlab: {seconds(by_cleanlab, make, data, 0) / plain:.2f} times that")
 
 
 if __name__ == "__main__":
@@ -130,11 +141,13 @@ if __name__ == "__main__":
     parser.add_argument("--examples", type=int, default=20_000)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=15, help="pairs of timed runs")
+    parser.add_argument("--model", choices=["mlp", "cnn"], default="mlp")
     options = parser.parse_args()
+    make = {"mlp": mlp, "cnn": cnn}[options.model]
     images, labels = fashion_data.load()
     data, _ = planted(images, labels, options.examples, 0)
     if options.timing:
-        print_times(data, options.repeats)
+        print_times(make, data, options.repeats)
     else:
-        print_bytes(data)
-        print_precision(images, labels, options.examples, options.seeds)
+        print_bytes(make, data)
+        print_precision(make, images, labels, options.examples, options.seeds)
