@@ -106,8 +106,9 @@ def print_bytes(make, data):
             files = (newest.iterdir(), Path(folder).glob("history.db*"))
             return np.array([held, *(sum(x.stat().st_size for x in each) for each in files)])
 
-    sizes(ExampleMonitor())  # This one pays for the imports.
-    memory, checkpoint, history = (sizes(ExampleMonitor()) - sizes()) / len(data)
+    # A run may also pay for imports, or for one of the interpreter's tables that grows.
+    differences = [sizes(ExampleMonitor()) - sizes() for _ in range(5)]
+    memory, checkpoint, history = np.median(differences, 0) / len(data)
     print(
         f"Bytes an example: {memory:.1f} in memory, {checkpoint:.1f} in a checkpoint, "
         f"{history:.1f} in the history"

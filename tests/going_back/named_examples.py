@@ -43,7 +43,7 @@ class Witnessed(nn.Linear):
         logits = super().forward(inputs)
         indices = (inputs[:, -1] * 1000).round().long().tolist()
         targets = torch.tensor([TARGETS[index] for index in indices])
-        losses = functional.cross_entropy(logits.detach(), targets, reduction="none")
+        losses = functional.cross_entropy(logits.detach().cpu(), targets, reduction="none")
         for index, loss in zip(indices, losses.tolist(), strict=True):
             WITNESSED[index].append(loss)
         return logits

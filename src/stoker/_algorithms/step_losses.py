@@ -12,7 +12,7 @@ from stoker._errors import InvalidTypeError
 from stoker.evaluation import DataParallelPipeline, Pipeline
 from stoker.evaluation._example_losses import ExampleLosses, Unreduced, cross_entropy, reader_for
 
-_MAX_KEPT_BYTES = 2**20  # A larger output must not stay in memory during the backward pass.
+_MAX_KEPT_BYTES = 2**18  # Larger outputs must not stay in memory during a step's backward passes.
 
 
 class StepLosses:
@@ -35,6 +35,7 @@ class StepLosses:
         self.checked_loss: float | None = None
         self._loss: Any = None
         self._parts: Any = None
+        self._bytes = 0
 
     def take(self, pipeline: Pipeline, batch: Any, diagnostic: Diagnostic, output: Any) -> Any:
         """After a micro-batch's forward pass: what to `offer` for it."""
@@ -47,7 +48,8 @@ class StepLosses:
             part = reader(pipeline.evaluator, batch, diagnostic, output)
         except InvalidTypeError:  # The outputs of several GPUs could not be joined.
             return None
-        if part.tensors[0].numel() * part.tensors[0].itemsize <= _MAX_KEPT_BYTES:
+        self._bytes += part.tensors[0].numel() * part.tensors[0].itemsize
+        if self._bytes <= _MAX_KEPT_BYTES:
             return part
         return part.result() if self.is_wanted else None
 
@@ -80,14 +82,18 @@ class StepLosses:
             return loss
         return loss.item() if loss.is_cpu else self.checked_loss
 
+    def deferred(self) -> Deferred | None:
+        """That of a step which was one pass of a small classifier, for `from_deferred`."""
+        parts = self._parts
+        return parts[0] if parts and len(parts) == 1 and type(parts[0]) is Deferred else None
+
     def parts(self) -> list[Unreduced | ExampleLosses] | None:
         """One for each micro-batch, in their order; `None` if the step has not shown them."""
-        if self._parts is None or any(part is None for part in self._parts):
-            return None
-        return [_from_deferred(x) if type(x) is Deferred else x for x in self._parts]
+        parts = [from_deferred(x) if type(x) is Deferred else x for x in self._parts or ()]
+        return parts if parts and all(parts) else None
 
 
-def _from_deferred(diagnostic: Deferred) -> Unreduced:
+def from_deferred(diagnostic: Deferred) -> Unreduced:
     """Only `Classification` names itself as the weigher. It has copied its logits and targets."""
     reduce = cross_entropy(diagnostic.weigher.ignore_index)
     return Unreduced(reduce, diagnostic.inputs[1:], can_wait=True)

@@ -51,7 +51,8 @@ def confirmed_places(samples: list[Any] | None, batch: Any, indices: Any) -> ran
     with suppress(Exception):  # Users' objects can do anything when they are looked at.
         if samples is not None and len(samples) == len(indices):
             places = [place for place, sample in enumerate(samples) if sample is not None]
-            names = [int(indices[place]) for place in places]
+            keys = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+            names = [keys[place] for place in places]
             if _is_in_order([samples[place] for place in places], batch, _log_orders(names)):
                 return places if len(places) < len(samples) else range(len(samples))
     return []

@@ -1,5 +1,6 @@
 """From what a sampler has drawn to the indices of the data set."""
 
+import array
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,26 +45,30 @@ def origin_of(data: Any, source: Source) -> Origin:
     )
 
 
-def indices_of(loader: DataLoader[Any], drawn: Drawn) -> Indices:
-    """For each row of a batch, its index in the data set of `origin_of`."""
+def keys_of(drawn: Drawn) -> list[Any]:
+    """For each row of a batch, what the sampler gave. The list is a new one."""
+    keys, places = drawn
+    keys = keys.tolist() if hasattr(keys, "tolist") else list(keys)
+    if places is None:
+        return keys
+    if not (places := places() if callable(places) else places):
+        raise UnknownExamplesError(
+            "The collate_fn drops, repeats or reorders examples, or leaves too few of their "
+            "values as they were to show that it does not. Have it keep their order, and pass "
+            "on something that tells them apart, such as an id."
+        )
+    return [keys[place] for place in places]
+
+
+def indices_of(loader: Any, keys: list[Any]) -> Indices:
+    """The indices in the data set of `origin_of`. The keys may be those of many batches."""
     try:
-        indices = _as_array(drawn.indices)
-    except (TypeError, ValueError):
-        indices = np.empty(())
-    if indices.ndim != 1 or indices.dtype.kind not in "iu":
+        indices = np.asarray(array.array("q", keys))
+    except TypeError:
         raise UnknownExamplesError(
             "The sampler gives keys that are not whole numbers. Give the data set indices from 0."
-        )
-    if drawn.places is not None:
-        places = drawn.places() if callable(drawn.places) else drawn.places
-        if not places:
-            raise UnknownExamplesError(
-                "The collate_fn drops, repeats or reorders examples, or leaves too few of their "
-                "values as they were to show that it does not. Have it keep their order, and pass "
-                "on something that tells them apart, such as an id."
-            )
-        indices = indices[places]
-    return _within(loader.dataset, indices.astype(np.int64))  # The copy is the caller's.
+        ) from None
+    return _within(loader.dataset, indices)
 
 
 def _is_plain(dataset: Any, kind: type) -> bool:
@@ -93,7 +98,8 @@ def _within(dataset: Any, indices: Indices) -> Indices:
     if isinstance(dataset, Subset):
         chosen = dataset.indices
         if isinstance(chosen, Tensor | np.ndarray):
-            return _within(dataset.dataset, _as_array(chosen)[indices].astype(np.int64))
+            chosen = chosen.cpu().numpy() if isinstance(chosen, Tensor) else chosen
+            return _within(dataset.dataset, chosen[indices].astype(np.int64))
         return _within(dataset.dataset, np.array([chosen[n] for n in indices.tolist()], np.int64))
     starts = [0, *dataset.cumulative_sizes]
     parts, result = np.searchsorted(starts, indices, "right") - 1, np.empty_like(indices)
@@ -101,7 +107,3 @@ def _within(dataset: Any, indices: Indices) -> Indices:
         own = parts == part
         result[own] = _within(dataset.datasets[part], indices[own] - starts[part])
     return result
-
-
-def _as_array(values: Any) -> NDArray[Any]:
-    return values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)

@@ -9,6 +9,7 @@ import numbers
 import os
 import re
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from typing import Any
 
 from stoker._errors import InvalidTypeError, InvalidValueError
@@ -125,6 +126,8 @@ def summarised(plain: Any) -> Any:
 
 def to_json(plain: Any, indent: int | None = None) -> str:
     """JSON that any parser takes: NaN is `null`, as in SQLite, and infinity is `1e999`."""
+    with suppress(ValueError):  # The pattern takes time and memory for each character of a string.
+        return json.dumps(plain, indent=indent, allow_nan=False)
     text = json.dumps(plain, indent=indent)
     return _STRING_OR_NOT_FINITE.sub(lambda match: _NOT_FINITE.get(match[0], match[0]), text)
 

@@ -22,7 +22,7 @@ def name_rows(
     """
     try:
         dataset = f"the data set ({type(examples.origin().dataset).__name__})"
-        indices = examples.indices() if size is None else examples.indices_for(size)
+        indices = examples.indices(size)
     except UnknownExamplesError as error:
         return f"The indices in the data set are not known. {error}", None
     if not rows:

@@ -2,18 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker._data.examples import Indices, UnknownExamplesError
+from stoker._algorithms.step_losses import from_deferred
+from stoker._data.examples import Indices, UnknownExamplesError, indices_of
+from stoker._diagnostics.deferred import Deferred
 from stoker._errors import InvalidValueError, warn
 from stoker._log.log import writer_of
 from stoker._loop.extension import TrainingExtension, is_watched
-from stoker._loop.step_examples import examples_of
+from stoker._loop.step_examples import StepExamples, examples_of
 from stoker._parallel import ranks
 from stoker._run.examples import MAX_EXAMPLES, to_entries
 from stoker._utils import trees
@@ -28,14 +30,7 @@ _HOW_TO_REPORT = (
     "output`. Under ModelLoss, have the model return {'loss': each.mean(), 'per_example': each}, "
     "or use LanguageModeling or Classification."
 )
-
-
-class _Waiting(NamedTuple):
-    """One micro-batch, whose losses may still be on the device."""
-
-    step: int
-    indices: Indices
-    part: Unreduced | ExampleLosses
+_Part = Unreduced | ExampleLosses  # This is one micro-batch's.
 
 
 class ExampleMonitor(TrainingExtension):
@@ -52,6 +47,7 @@ class ExampleMonitor(TrainingExtension):
     stage = "measure"
     leads_stage = True
     uses_rng = logs_custom_keys = False
+    _loader: Any = None
 
     def __init__(self, *, name: str | None = None) -> None:
         super().__init__(name)
@@ -66,7 +62,7 @@ class ExampleMonitor(TrainingExtension):
         self._totals: NDArray[Any] = np.zeros(0, np.float32)
         self._counts: NDArray[Any] = np.zeros(0, np.uint32)
         self._classes: NDArray[Any] | None = None  # The last label and the last prediction.
-        self._waiting: list[_Waiting] = []
+        self._waiting: list[tuple[int, list[Any], list[Any]]] = []  # Steps, keys and parts.
         # Arrays of steps, indices, losses and any classes, which the other ranks have yet to get.
         self._unshared: list[list[NDArray[Any]]] = []
         self._is_shared = True  # After a load, only the main rank has the table.
@@ -87,7 +83,7 @@ class ExampleMonitor(TrainingExtension):
             )
         if size > MAX_EXAMPLES:
             raise self._refusal(f"The history holds the losses of at most {MAX_EXAMPLES:,}.")
-        self._size = size
+        self._size, self._loader = size, loop.data
         self._fit_table()
         examples.losses.is_wanted = True
         self._is_proven = self._has_warned = False
@@ -96,17 +92,22 @@ class ExampleMonitor(TrainingExtension):
         self._publish()  # The history may be ahead of the checkpoint.
 
     def after_batch(self, batch: Any) -> None:
-        progress, problem = self.main_loop.progress, None
-        if not progress.step_was_skipped:
+        loop, problem = self.main_loop, None
+        progress, examples = loop.progress, examples_of(loop)
+        if progress.step_was_skipped:
+            pass
+        elif self._is_proven and (plain := examples.at_little_cost()):
+            self._waiting.append((progress.step, *plain))
+        else:
             try:
-                self._take(progress.step)
+                if examples.has_any():
+                    self._take(examples, progress.step)
             except UnknownExamplesError as error:
                 problem = str(error)
             if not self._is_proven:
                 self._judge_first_step(problem)
-            if problem and not self._has_warned:
-                self._has_warned = True
-                warn(f"{self.name} leaves out step {progress.step}, and any like it. {problem}")
+            if problem:
+                self._leave_out(progress.step, problem)
         if progress.step % _PERIOD == 0:
             steps = max(_LEAST_STEPS, len(self._totals) // _EXAMPLES_PER_STEP)
             if progress.step % steps < _PERIOD:
@@ -122,6 +123,10 @@ class ExampleMonitor(TrainingExtension):
 
     def on_interrupt(self) -> None:
         self._publish()
+
+    def close(self) -> None:
+        self._read_waiting()
+        self._loader = None
 
     def state_dict(self) -> dict[str, Any]:
         self._read_waiting()
@@ -143,27 +148,32 @@ class ExampleMonitor(TrainingExtension):
             self._forget()
             self._totals, self._counts = np.zeros(size, np.float32), np.zeros(size, np.uint32)
 
-    def _take(self, step: int) -> None:
-        examples = examples_of(self.main_loop)
-        if not examples.has_any():
-            return
+    def _take(self, examples: StepExamples, step: int) -> None:
+        """It runs in every step, so it leaves all that it can to `_read_waiting`."""
         if (parts := examples.losses.parts()) is None:
             raise UnknownExamplesError(_HOW_TO_REPORT)
-        parts = [x.result() if type(x) is Unreduced and not x.can_wait else x for x in parts]
-        firsts = [x.tensors[0] if isinstance(x, Unreduced) else x.losses for x in parts]
-        if any(type(x) is ExampleLosses and x.losses.ndim != 1 for x in parts):
-            raise UnknownExamplesError(
-                f"loss/per_example has the shape {tuple(firsts[0].shape)}. Make it one number for "
-                "each example, as with .flatten(1).mean(1)."
-            )
-        indices, start = examples.indices_for(sum(x.shape[0] for x in firsts)), 0
+        rows = 0
+        for place, part in enumerate(parts):
+            if type(part) is Unreduced and part.can_wait:
+                rows += part.tensors[0].shape[0]
+            else:
+                parts[place] = own = _own_losses(part)
+                rows += len(own.losses)
+        keys = examples.keys(rows)
+        if not self._is_proven:
+            self._indices_of(keys)
+        self._waiting.append((step, keys, parts))
+
+    def _indices_of(self, keys: list[Any]) -> Indices:
+        indices = indices_of(self._loader, keys)
         if indices.max() >= len(self._totals):
             raise UnknownExamplesError("An index is beyond the data set's length at the start.")
-        for part, first in zip(parts, firsts, strict=True):
-            if isinstance(part, ExampleLosses):  # A loader or an evaluator may reuse its tensors.
-                part = trees.map_tensors(torch.clone, part)
-            self._waiting.append(_Waiting(step, indices[start : start + first.shape[0]], part))
-            start += first.shape[0]
+        return indices
+
+    def _leave_out(self, step: int, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{self.name} leaves out step {step}, and any like it. {problem}")
 
     def _judge_first_step(self, problem: str | None) -> None:
         """All ranks refuse together. Once there are losses, a run is never ended for this."""
@@ -174,16 +184,25 @@ class ExampleMonitor(TrainingExtension):
             raise self._refusal(first)
 
     def _read_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for _, group in itertools.groupby(waiting, key=lambda each: _form(each.part)):
-            steps, indices, parts = zip(*group, strict=True)
-            if isinstance(parts[0], Unreduced):
-                tensors = map(torch.cat, zip(*(part.tensors for part in parts), strict=True))
-                parts = (parts[0]._replace(tensors=tuple(tensors)).result(),)
-            losses, *classes = (torch.cat(x) for x in zip(*parts, strict=True) if x[0] is not None)
-            arrays = [x.cpu().numpy() for x in (losses.float(), *classes)]
-            steps_of_rows = np.repeat(steps, list(map(len, indices)))
-            self._unshared.append([steps_of_rows, np.concatenate(indices), *arrays])
+        if not self._waiting:
+            return
+        (steps, keys, parts), self._waiting = zip(*self._waiting, strict=True), []
+        steps_of_rows = np.repeat(steps, list(map(len, keys)))
+        each = (from_deferred(x) if type(x) is Deferred else x for x in itertools.chain(*parts))
+        losses, *classes = _on_host(each)
+        try:
+            indices = self._indices_of(list(itertools.chain(*keys)))
+        except UnknownExamplesError:  # Only the steps at fault are left out.
+            indices = np.concatenate(list(map(self._indices_or_none, steps, keys)))
+            losses[indices < 0] = math.nan
+        self._unshared.append([steps_of_rows, indices, losses, *classes])
+
+    def _indices_or_none(self, step: int, keys: list[Any]) -> Indices:
+        try:
+            return self._indices_of(keys)
+        except UnknownExamplesError as error:
+            self._leave_out(step, str(error))
+            return np.full(len(keys), -1)
 
     def _add_up(self) -> None:
         """In the order of steps and ranks, so that no sum depends on when this is done."""
@@ -223,11 +242,35 @@ class ExampleMonitor(TrainingExtension):
         return InvalidValueError(f"{self.name} cannot follow this run's examples. {reason}")
 
 
-def _form(part: Unreduced | ExampleLosses) -> tuple[Any, ...]:
+def _own_losses(part: _Part) -> ExampleLosses:
+    losses = part.result() if isinstance(part, Unreduced) else part
+    if losses.losses.ndim != 1:
+        raise UnknownExamplesError(
+            f"loss/per_example has the shape {tuple(losses.losses.shape)}. Make it one number for "
+            "each example, as with .flatten(1).mean(1)."
+        )
+    return trees.map_tensors(torch.clone, losses)  # A loader or an evaluator may reuse its tensors.
+
+
+def _on_host(parts: Iterable[_Part]) -> list[NDArray[Any]]:
+    """The losses of all their rows, then the labels and the predictions if all have those."""
+    results: list[Any] = []
+    for _, group in itertools.groupby(parts, key=_form):
+        first, *_ = alike = list[Any](group)
+        if isinstance(first, Unreduced):
+            tensors = map(torch.cat, zip(*(part.tensors for part in alike), strict=True))
+            alike = [first._replace(tensors=tuple(tensors)).result()]
+        results += alike
+    columns = (x for x in zip(*results, strict=True) if all(each is not None for each in x))
+    losses, *classes = map(torch.cat, columns)
+    return [each.cpu().numpy() for each in (losses.float(), *classes)]
+
+
+def _form(part: _Part) -> tuple[Any, ...]:
     """Parts of one form can be joined."""
     if isinstance(part, Unreduced):
         return part.reduce, part.tensors[0].shape[1:], part.tensors[0].dtype
-    return (part.labels is None,)
+    return ()
 
 
 def _copied(array: NDArray[Any] | None) -> Any:
