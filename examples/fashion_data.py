@@ -12,6 +12,8 @@ import numpy as np
 import torch
 
 DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
+CLASSES = ["T-shirt", "Trouser", "Pullover", "Dress", "Coat"]
+CLASSES += ["Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 
 
 def load(split="train", folder=None):

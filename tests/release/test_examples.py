@@ -80,6 +80,7 @@ def faults(log):
         pytest.param("mean_teacher", 14, "of the teacher", marks=needs_fashion),
         pytest.param("autoencoders", 6, "Test ELBO", marks=needs_fashion),
         pytest.param("gan", 6, "distance", marks=needs_fashion),
+        pytest.param("diffusion", 6, "To see the samples", marks=needs_fashion),
         ("lora", 3, "sample: A class definition"),
         ("t5", 3, "Exact match"),
         ("sweep", 50, "Best validation error"),
@@ -106,6 +107,10 @@ def test_an_example_runs_without_alarm_and_resumes_exactly(name, step, says, run
         )
         newest = (max(one.run_dir.glob("checkpoints/step-*/model.safetensors")) for one in pair)
         assert toys.same_weights(*map(load_file, newest))
+    if name == "fashion_cnn":
+        confusion = log.last("valid/metric/confusion")
+        accuracy = confusion.data.trace() / confusion.data.sum()
+        assert accuracy == pytest.approx(log.last("valid/metric/accuracy"))
     if name == "lora":
         files = (tmp_path / "whole").rglob("step-*/*")
         assert 1e6 < sum(file.stat().st_size for file in files) < 5e6

@@ -128,12 +128,14 @@ class RunReader(ABC):
         return [key for (key,) in self.query(sql)]
 
     def media_keys(self) -> list[str]:
-        """The keys whose newest value is a media value, and the metrics that are matrices."""
-        newest = f"SELECT {_IS_MEDIA} FROM points WHERE key_id = keys.id ORDER BY step DESC LIMIT 1"
-        stored = [
-            key for (key,) in self.query(f"SELECT key FROM keys WHERE ({newest}) ORDER BY id")
-        ]
-        return [*stored, *matrices(self.keys())]
+        return list(self.newest_media())
+
+    def newest_media(self) -> dict[str, str | None]:
+        """The keys whose newest value is a reference, with that. Matrix metrics have `None`."""
+        newest = f"SELECT CASE WHEN {_IS_MEDIA} THEN value END FROM points WHERE key_id = keys.id"
+        sql = f"SELECT key, ({newest} ORDER BY step DESC LIMIT 1) FROM keys ORDER BY id"
+        rows = self.query(sql)
+        return {key: text for key, text in rows if text} | dict.fromkeys(matrices(self.keys()))
 
     def media_steps(self, key: str) -> list[int]:
         if rows := self.query(f"SELECT step {_OF_KEY} AND {_IS_MEDIA} ORDER BY step", (key,)):

@@ -15,6 +15,7 @@ from stoker._run.matrices import without_cells
 from stoker._run.reader import LAST_STEP, RunReader
 from stoker._run.schema import HISTORY_FILE
 from stoker._viewer.layer_rows import describe_rows
+from stoker._viewer.media import media_listing
 
 _CURVE_BUCKETS = 1500
 _BAND_BUCKETS = 300
@@ -80,6 +81,7 @@ def run_answer(reader: RunReader) -> dict[str, Any]:
         "axes": {"epoch": _subsample(epochs), "time": _subsample(clock)},
         "charts": [chart(title) for title in drawn],
         "maps": list(dict.fromkeys(found[0] for key in numbers if (found := layer_of(key)))),
+        **media_listing(reader),
         "texts": [
             {"key": key, "values": reader.newest_texts(key, _TEXTS_SHOWN, _TEXT_LENGTH)}
             for key in texts

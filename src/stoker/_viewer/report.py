@@ -12,6 +12,7 @@ from stoker._reports.summary import to_strict_json
 from stoker._run.catalog import reading
 from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer, sample_answer
 from stoker._viewer.assets import PAGE, assets
+from stoker._viewer.media import saved_media
 
 
 def write_report(runs: Mapping[str, Path], path: Path) -> None:
@@ -55,6 +56,7 @@ def _all_answers(folder: Path) -> dict[str, Any]:
                 "curve": [[key, curve_answer(reader, key)] for key in keys],
                 "sample": [[key, sample_answer(reader, key)] for key in keys],
                 "layers": [[key, layers_answer(reader, key)] for key in run["maps"]],
+                **saved_media(reader, run),
             }
     except RunFolderError as error:
         return {"error": str(error)}

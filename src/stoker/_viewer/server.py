@@ -26,12 +26,13 @@ from stoker._run.reader import LAST_STEP
 from stoker._text import printable
 from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer, sample_answer
 from stoker._viewer.assets import PAGE, assets
+from stoker._viewer.media import histograms_answer, item_answer, steps_answer
 
 _HEADERS = {
     # Plotly styles its elements inline, and draws heat maps into images.
     "Content-Security-Policy": (
         "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
-        "base-uri 'none'; form-action 'none'"
+        "base-uri 'none'; form-action 'none'; media-src data:"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
@@ -111,6 +112,9 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
             Route("/data/each/sample", each(sample_answer)),
             Route("/data/curve", ranged(curve_answer)),
             Route("/data/layers", ranged(layers_answer)),
+            Route("/data/steps", ranged(steps_answer)),
+            Route("/data/item", ranged(item_answer)),
+            Route("/data/histograms", ranged(histograms_answer)),
         ],
         middleware=[
             Middleware(BaseHTTPMiddleware, dispatch=guard),

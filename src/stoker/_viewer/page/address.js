@@ -18,6 +18,8 @@ const DEFAULT_VIEW = {
   group: [], // the settings by which runs are grouped
   band: "std",
   score: "", // the table's column that is drawn against the settings
+  at: [], // "step:key" for each gallery that is not at its newest step
+  parameter: "", // whose histograms are shown
   theme: "",
 };
 

@@ -99,7 +99,7 @@ async function render() {
   drawFindings(chosen.filter((run) => !run.unanswered));
   drawControls();
   drawPanels();
-  await Promise.all([drawCurves(), drawSweep(), drawLayers()]);
+  await Promise.all([drawCurves(), drawSweep(), drawLayers(), drawMedia()]);
   if (turn !== renders) return;
   $("main").ariaBusy = false;
   $("main").classList.remove("outdated");
