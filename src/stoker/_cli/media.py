@@ -29,6 +29,7 @@ def print_media(console: Console, reader: RunReader, keys: list[str]) -> None:
                     cells = [text(format_cell(x), "" if x else "dim") for x in numbers]
                     columns.append(Column(text(label, limit=8).plain, cells, right=True))
                 terminal.print_table(console, columns)
+                console.line(int(key != keys[-1]))
         except RunFolderError as error:  # A lost file must not hide the rest of the run.
             console.print(text(f"{key}: {error}", "red"))
     if count := len(keys) - len(own):
