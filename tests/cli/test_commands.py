@@ -93,6 +93,7 @@ def test_the_json_shapes_are_fixed(runs, stoker):
     spent = {"initialization": 0, "read_data": 10, "training": 25, "extensions": {"Validation": 5}}
     assert shown == {
         "hardest_examples": [],
+        "abandoned": [],
         "profiler": None,
         "stop_reason": None,
         "config": {"rate": 0.1, "net": {"depth": 2, "kind": "mlp"}},

@@ -22,6 +22,7 @@ class StepContext:
         is_starting: the run has not reached its first step, and may yet load a checkpoint.
         drops_output: nothing will read the model's output.
         steps_left: how many steps the run had ahead of it at its first, if that is known.
+        rate_scale: it multiplies each learning rate in this step's updates.
         applied: the names of the updates that this step has applied so far.
         losses: the passes leave there what they show of each example's loss.
     """
@@ -32,6 +33,7 @@ class StepContext:
     drops_output: bool = False
     steps_left: int | None = None
     quiet: bool = False
+    rate_scale: float = 1.0
     applied: list[str] = field(default_factory=list)
     losses: StepLosses = field(default_factory=StepLosses)
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from stoker._algorithms.base import Algorithm, schedule_free_of, updater_of
 from stoker._algorithms.gradient_descent import GradientDescent
+from stoker._algorithms.rates import scaled_in_steps
 from stoker._algorithms.schedule_free import begin_training, end_training
 from stoker._algorithms.step import StepContext, StepResult
 from stoker._algorithms.step_losses import StepLosses
@@ -36,6 +37,7 @@ class StepRunner:
     Attributes:
         accumulate: how many loader batches each step takes.
         losses: what the current step has shown of each example's loss.
+        skips, rate_scale: what is to hold for the next step alone.
     """
 
     def __init__(self, algorithm: Algorithm, progress: Progress, quiet: bool) -> None:
@@ -49,6 +51,7 @@ class StepRunner:
         self.accumulate = self._own_updater.accumulate if self._own_updater else 1
         pipeline = self._own_updater.forward.pipeline if self._own_updater else None
         self.losses = self._context.losses = StepLosses(pipeline)
+        self.skips, self.rate_scale = False, 1.0
         self._schedule_free: list[Any] = []
         self._around_next: list[AbstractContextManager[Any]] = []
         self._observers: list[AbstractContextManager[Any]] = []
@@ -82,13 +85,20 @@ class StepRunner:
         for whole_step in self._whole_steps:
             whole_step.note_start()
 
+    def forget_next_step(self) -> None:
+        """Its managers are entered all the same, as they may have hooks to remove."""
+        self.skips, self.rate_scale = False, 1.0
+        with ExitStack() as stack:
+            self._enter_managers(stack)
+
     def around_next_step(self, manager: AbstractContextManager[Any], only_reads: bool) -> None:
         if only_reads and self._whole_steps:
             self._observers.append(manager)
         else:
             self._around_next.append(manager)
 
-    def step(self, batch: Any, is_padding: bool) -> StepResult:
+    def step(self, batch: Any, is_padding: bool) -> StepResult | None:
+        """`None` if it `skips` the batch."""
         context = self._context
         context.step, context.is_padding = self._progress.step + 1, is_padding
         context.applied.clear()
@@ -97,7 +107,17 @@ class StepRunner:
             total = self._progress.total_steps
             context.is_starting = False
             context.steps_left = None if total is None else total - self._progress.step
+        if self.skips:
+            self.forget_next_step()
+            return None
         scalars, skipped_before = self._learning_rates(), self._count_skipped()
+        context.rate_scale, self.rate_scale = self.rate_scale, 1.0
+        if context.rate_scale != 1:
+            scalars = {key: rate * context.rate_scale for key, rate in scalars.items()}
+            own = [each for updater in self._updaters for each in updater.optimizers]
+            by_hand = {each for each in self._rates.values() if each not in own}
+            if by_hand:
+                self._around_next.append(scaled_in_steps(by_hand, context.rate_scale))
         loss, diagnostic, _ = checked_result(self._process(batch), self._source)
         self.losses.end(loss, diagnostic)
         if skipped := self._count_skipped() > skipped_before:
@@ -112,8 +132,7 @@ class StepRunner:
             updater.context, updater.name = StepContext(), None
         for tuner in self._tuners:
             tuner.switch(False)
-        with ExitStack() as stack:  # Their step never came, but they may have hooks to remove.
-            self._enter_managers(stack)
+        self.forget_next_step()
 
     def _enter_managers(self, stack: ExitStack) -> None:
         while self._around_next:

@@ -1,7 +1,7 @@
 """The update: forward, backward, the finite check, clipping and the optimizer's step."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from stoker._algorithms import closures
 from stoker._algorithms.backward import BackwardPass, Probe
 from stoker._algorithms.batch_group import BatchGroup, MissingBatches, batches_in
 from stoker._algorithms.forward import ForwardPass
-from stoker._algorithms.nonfinite import BufferRollback, all_finite, backward_fault, forward_fault
+from stoker._algorithms.nonfinite import BufferRollback, backward_fault, forward_fault
 from stoker._algorithms.optimizers import (
     JointOptimizer,
     as_list,
@@ -25,6 +25,7 @@ from stoker._algorithms.optimizers import (
 )
 from stoker._algorithms.out_of_memory import MicroBatchSizer
 from stoker._algorithms.placement import modules_of
+from stoker._algorithms.rates import scaled_rates
 from stoker._algorithms.schedule_free import schedule_free
 from stoker._algorithms.schedulers import needs_count, step_scheduler
 from stoker._algorithms.step import StepContext
@@ -74,6 +75,7 @@ class Updater:
         sizer: it is there if micro-batches shrink when memory runs out.
         scheduler_steps: how many updates have been counted for schedulers that must be told.
         last_weight: the weight of the last update's batch, if the update had to work it out.
+        gradient_norm: the last that the NaN check has seen, before clipping.
         name: its algorithm's place within the run's: `""` if it is that one; `None` outside a run.
         step_hooks: called just before the optimizers' steps.
         is_compiled: whole steps run as one compiled graph, in which no Python code runs.
@@ -97,6 +99,7 @@ class Updater:
         self.on_nonfinite = "raise"
         self.scheduler_steps = 0
         self.last_weight: Weight | None = None
+        self.gradient_norm: float | None = None
         is_fp16 = forward.precision == "fp16"
         self.scaler = torch.amp.GradScaler(forward.device.type) if is_fp16 else None
         self.skipped_steps = 0
@@ -174,10 +177,11 @@ class Updater:
             return False
         for hook in self.step_hooks:
             hook()
-        if self.uses_closure is False:
-            for optimizer in self.optimizers:
-                take_step(optimizer)
-        elif not self._step_with_care(pending, weigh, is_edited):
+        if self.context.rate_scale != 1:
+            with scaled_rates(self.optimizers, self.context.rate_scale):
+                if not self._step(pending, weigh, is_edited):
+                    return False
+        elif not self._step(pending, weigh, is_edited):
             return False
         if self.scaler:
             self.scaler.update()
@@ -310,7 +314,7 @@ class Updater:
                 grad for p in parameters_of(self.optimizer) if (grad := p.grad) is not None
             ]
             norms = pending.parallelism.gradient_norms(gradients)
-            if checks and not self._is_finite([*norms, *pending.to_check], pending.loss):
+            if checks and not self._is_finite(norms, pending):
                 return False
             if self.clip_norm is not None and norms:
                 if self.forward.is_sharded:
@@ -318,14 +322,26 @@ class Updater:
                 clip_gradients(gradients, norms, self.clip_norm)
         return True
 
-    def _is_finite(self, scalars: list[Tensor], loss: Tensor) -> bool:
-        """The loss comes from an accelerator along with them, so that reading it costs no wait."""
+    def _is_finite(self, norms: Sequence[Tensor], pending: PendingUpdate) -> bool:
+        """The norm and the loss come from an accelerator with the check, so they cost no wait."""
+        scalars, loss = [*norms, *pending.to_check], pending.loss
         if loss.is_cpu or not scalars:
-            return all_finite(scalars)
-        *values, own = stack_scalars([*scalars, loss]).tolist()
-        if self.name == "" and self.context.losses.checked_loss is None:
-            self.context.losses.checked_loss = own
+            values = stack_scalars(scalars).tolist() if scalars else []
+        else:
+            *values, own = stack_scalars([*scalars, loss]).tolist()
+            if self.name == "" and self.context.losses.checked_loss is None:
+                self.context.losses.checked_loss = own
+        self.gradient_norm = math.hypot(*values[: len(norms)])
         return math.isfinite(sum(values))
+
+    def _step(
+        self, pending: PendingUpdate, weigh: Callable[[Any], Weight], is_edited: bool
+    ) -> bool:
+        if self.uses_closure is not False:
+            return self._step_with_care(pending, weigh, is_edited)
+        for optimizer in self.optimizers:
+            take_step(optimizer)
+        return True
 
     def _step_with_care(
         self, pending: PendingUpdate, weigh: Callable[[Any], Weight], is_edited: bool

@@ -16,7 +16,7 @@ from stoker._checkpoint.cost import SaveCost, SaveOptions
 from stoker._checkpoint.finite import FiniteCheck
 from stoker._checkpoint.frozen import FrozenWeights, frozen_bytes, note_run
 from stoker._checkpoint.rescue import Rescue
-from stoker._checkpoint.retention import Retention
+from stoker._checkpoint.retention import NEEDS, Horizon, Retention, no_horizon
 from stoker._checkpoint.run_state import RunState
 from stoker._checkpoint.shard_writer import ShardWriter
 from stoker._checkpoint.start import write_start
@@ -47,6 +47,7 @@ class Checkpointer:
         last_saved_step: that of the newest checkpoint that it has written or resumed from.
         upload: if set, it gets each new checkpoint's step and retention, and lists the checkpoints.
         kept: the steps whose checkpoints no save drops, by who wants them.
+        horizon: no save drops the way back to a step from there on.
         marks: more entries for each manifest.
     """
 
@@ -57,6 +58,7 @@ class Checkpointer:
         self.last_saved_step: int | None = None
         self.upload: Callable[[int, Retention | None], None] | None = None
         self.kept: dict[str, Container[int]] = {}
+        self.horizon: Horizon = no_horizon
         self.marks: dict[str, Any] = {}
         self._settings: Mapping[str, Any] | None = None
         self._finished_at: tuple[int, int] | None = None
@@ -156,7 +158,8 @@ class Checkpointer:
         if self._settings is None or self._finished_at == (step, epochs):
             return
         best = self._best if best is None else best
-        kept = ({best.get("step", -1)}, *self.kept.values())
+        needs = self._ways_back() if ranks.is_main() else []
+        kept = ({best.get("step", -1), *needs}, *self.kept.values())
         save = _Save(step, Retention(keep, kept) if keep else None, best)
         if state.is_sharded:
             require_all_ranks()
@@ -165,6 +168,7 @@ class Checkpointer:
         def start() -> tuple[bool, int]:
             assert captured is not None
             facts = {"step": step, "epochs": epochs, "best": to_plain(save.best) or None}
+            facts |= {NEEDS: needs} if needs else {}
             snapshot = replace(captured, manifest=facts | self.marks | {"settings": self._settings})
             if self.options.trainable_only:
                 snapshot = self._frozen.leave_out(snapshot, state.model)
@@ -218,6 +222,22 @@ class Checkpointer:
             self._background.release()
             if writing:
                 writing[1].exception()
+
+    def _ways_back(self) -> list[int]:
+        """The last checkpoint up to the horizon, and the next, which will take its place.
+
+        A better score may yet be abandoned, so the best of each one since then stays too.
+        """
+        if (horizon := self.horizon()) is None:
+            return []
+        steps = self.store.steps()
+        first = max((n for n in steps if n <= horizon), default=0)
+        since = [n for n in steps if n >= first]
+        needs = set(since[:2])
+        for step in since:
+            with suppress(RunFolderError):  # Only going back to a damaged one is an error.
+                needs.add((self.store.manifest(step)["best"] or {}).get("step", -1))
+        return [n for n in steps if n in needs]
 
     def _start(self, snapshot: Snapshot, save: _Save) -> bool:
         """True if the write goes on in the background. `_outcome` deals with its errors."""

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from stoker._checkpoint.retention import NEEDS
 from stoker._checkpoint.store import CheckpointStore, DamagedCheckpointError, folder_name
 from stoker._errors import StokerError
 from stoker._remote.address import Address
@@ -53,14 +54,18 @@ class RemoteCheckpoints:
     def holds(self, step: int, manifest: dict[str, Any]) -> bool:
         return self._whole().get(step) == folder_name(step) and self.manifest(step) == manifest
 
-    def download_newest(self, store: CheckpointStore, *, with_best: bool) -> None:
+    def download_newest(
+        self, store: CheckpointStore, *, with_best: bool, to_resume: bool = False
+    ) -> None:
         """Make sure that `store` has the newest whole checkpoint that either side has."""
         local = store.steps()
         for step in sorted({*local, *self.steps()}, reverse=True):
             if (step in local and _is_whole(store, step)) or self.download(step, store):
-                best = best_step(store.manifest(step))
-                if with_best and best is not None and best not in store.steps():
-                    self.download(best, store)
+                manifest = store.manifest(step)
+                wanted = {best_step(manifest)} if with_best else set()
+                for other in wanted.union(manifest.get(NEEDS, ()) if to_resume else ()):
+                    if other is not None and other not in store.steps():
+                        self.download(other, store)
                 return
 
     def download(self, step: int, store: CheckpointStore) -> bool:

@@ -1,7 +1,15 @@
 """Which checkpoints stay, in a folder and at an address."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
+
+# It gives the earliest step that the run may yet go back to, if there is one.
+Horizon = Callable[[], int | None]
+NEEDS = "needs"  # Under this key, a manifest lists the checkpoints that a way back may start from.
+
+
+def no_horizon() -> None:
+    return None
 
 
 class Retention(NamedTuple):

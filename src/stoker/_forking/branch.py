@@ -32,6 +32,7 @@ from stoker._run.values import to_json, to_plain
 from stoker._run.writer import LiveReader, Row, RunWriter
 from stoker._utils.stateful import has_state
 from stoker.extensions import Checkpoint
+from stoker.extensions._recover.plan import Plan as Recoveries
 
 
 class Branch(Repetition):
@@ -65,6 +66,7 @@ class Branch(Repetition):
             writer.progress.restore(self._status, 0.0)
             writer.progress.status["state"] = "interrupted"
             self._inherit(writer)
+            Recoveries(LiveReader(writer)).cut(self._plan.step, writer)
             writer.forget_starts(self._plan.step)
             for name in ("checkpoints", "recent_steps"):
                 writer.delete_entry(name)
@@ -175,7 +177,7 @@ class Branch(Repetition):
                 again[key], known = again[key] - 1, place
             elif lacks_finder and each.step <= plan.step:
                 known = place
-        found = [each for each in later[:known] if each.step <= plan.step]
+        found = [each for each in later[:known] if each.step <= plan.step or each in own]
         return self._run_writer.row(plan.step) | row, found
 
     def _inherit(self, writer: RunWriter) -> None:

@@ -200,7 +200,8 @@ class Repetition(MainLoop):
 
     def _before_update(self, batch: Any) -> None:
         step = self.progress.step + 1
-        recorded.adopt_rates(self.algorithm, self._plan.rows.get(step, {}))
+        row, scale = self._plan.rows.get(step, {}), self._step_runner.rate_scale
+        recorded.adopt_rates(self.algorithm, {key: rate / scale for key, rate in row.items()})
         if self._has_arrived:
             self._before_next_update(batch)
         elif step > self._plan.step:
@@ -209,9 +210,14 @@ class Repetition(MainLoop):
     def _check(self, step: int, row: Mapping[str, Any]) -> None:
         if self._difference or step <= self._checked:
             return
-        self._checked, old, new = step, self._plan.rows.get(step, {}).get(LOSS), row[LOSS]
-        if old is None:
-            self._difference = f"The history lacks the loss of step {step}."
+        self._checked, old, new = step, self._plan.rows.get(step, {}).get(LOSS), row.get(LOSS)
+        if old is None and new is not None:
+            self._difference = (
+                f"The history lacks the loss of step {step}. If `Recover` skipped that batch, "
+                "pass it here too."
+            )
+        elif old is None or new is None:
+            self._difference = None if old is new else f"Step {step} is skipped now."
         elif old != new and not (math.isnan(old) and math.isnan(new)):
             self._difference = f"The loss of step {step} was {old:.9g}, and is now {new:.9g}."
             if math.isclose(old, new, rel_tol=_ROUNDING):

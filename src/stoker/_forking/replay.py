@@ -5,7 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from torch.optim import Optimizer
+
 from stoker._algorithms.base import schedule_free_of
+from stoker._algorithms.rates import scale_rates
 from stoker._algorithms.schedule_free import begin_training
 from stoker._errors import (
     InvalidStateError,
@@ -24,6 +27,7 @@ from stoker._utils import rng
 
 class _Replay(Repetition):
     batch: Any
+    rate_scale: float
     random_state: rng.RandomState
 
     def _adopt(self, undo: ExitStack) -> None:
@@ -31,6 +35,7 @@ class _Replay(Repetition):
 
     def _before_next_update(self, batch: Any) -> None:
         self.batch, self.random_state = batch, rng.capture()
+        self.rate_scale = self._step_runner.rate_scale
         raise Arrived
 
 
@@ -73,6 +78,8 @@ def replay(loop: MainLoop, step: int) -> Any:
             f"{place} has no state from before its first step, so the model is as this script has "
             "built it. Seed the script as the run's was, and compare the loss with the logged one."
         )
+    # The caller takes the step, outside the loop that would have scaled its rates.
+    scale_rates(loop.algorithm.find_parts(Optimizer).values(), repetition.rate_scale)
     begin_training(schedule_free_of(loop.algorithm))
     rng.restore(repetition.random_state)
     return repetition.batch

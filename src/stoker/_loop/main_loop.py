@@ -181,12 +181,8 @@ class MainLoop:
             try:
                 self._start_or_resume(epochs, steps)
                 self._profile["initialization"] += time.perf_counter() - started
-                while self._should_continue():
-                    self._run_epoch()
-                if self._agreed_signal:
-                    self._interrupt()
-                else:
-                    self._finish()
+                while not self._has_ended:
+                    self._train()
             except BaseException as error:
                 if (to_raise := self._fail(error)) is not error:
                     raise to_raise from error
@@ -210,6 +206,19 @@ class MainLoop:
         self._require_running("around_next_step")
         self._dispatcher.note_hook(self.progress.step + 1)
         self._step_runner.around_next_step(manager, only_reads)
+
+    def adjust_next_step(self, *, skip: bool = False, rate_scale: float = 1.0) -> None:
+        """Change the next step alone. All ranks call it alike.
+
+        Args:
+            skip: the algorithm does not get the batch. The step counts, as a skipped one.
+            rate_scale: multiplies the learning rates in its updates. Schedulers do not see that.
+        """
+        self._require_running("adjust_next_step", on_all_ranks=True)
+        if not rate_scale > 0:
+            raise InvalidValueError(f"rate_scale must be above 0, not {rate_scale!r}.")
+        self._step_runner.skips |= skip
+        self._step_runner.rate_scale *= rate_scale
 
     def running_means(self) -> dict[str, float]:
         """The `train/*` means so far. They lag by up to half a second, and cost no wait."""
@@ -359,11 +368,38 @@ class MainLoop:
         assert self._checkpointer
         self._checkpointer.save_start(self._run_state())
 
+    def _train(self) -> None:
+        """To the run's end, unless an extension asks there to go back."""
+        try:
+            while self._should_continue():
+                self._run_epoch()
+        except Exception:
+            if not self._is_in_abandoned_step():
+                raise
+            self._dispatcher.failures.clear()
+            return
+        if self._agreed_signal:
+            self._interrupt()
+        else:
+            self._finish()
+
+    def _is_in_abandoned_step(self) -> bool:
+        """Rows come late, and an error must not count if an earlier flush would have spared it."""
+        if self._consensus:  # The other ranks may be anywhere.
+            return False
+        if self._in_step:
+            with suppress(Exception):
+                self._flush()
+        return self._rewinder.is_due
+
     def _should_continue(self) -> bool:
         """Between two steps: the one place where a run stops, and where ranks agree on it."""
         progress, status = self.progress, self.progress.status
         if self._rewinder.is_due:
             self._go_back()
+        if self._rewinder.wants_snapshot:
+            self._flush()
+            self._rewinder.keep_snapshot()
         if self._save_request:
             self._save()
         signal, reason = self._signals.received, status["stop_reason"]
@@ -403,10 +439,12 @@ class MainLoop:
             self._isolation.renew()
         self._stopwatch.start_training()
         result = self._step_runner.step(batch, is_padding)
-        if not is_padding:
+        if result is None:
+            self._recorder.add_skipped(progress.step + 1)
+        elif not is_padding:
             self._recorder.add(progress.step + 1, result)
         self._stopwatch.end_training()
-        progress.count_step(skipped=result.skipped)
+        progress.count_step(skipped=result is None or result.skipped)
         if not self._consensus:
             progress.seconds = progress.elapsed()
         self._in_step = False
@@ -427,10 +465,12 @@ class MainLoop:
         self._data_stream.source.stop_workers()
         then = self._rewinder.go_back()
         self._recorder.reset(distributed=self._consensus is not None)
+        self._step_runner.forget_next_step()
         self._step_runner.note_start()
         self._dispatcher.call("on_resumption")
         then()
         self._in_step = False
+        self._recovery.make_up()
 
     def _finish(self) -> None:
         # A run that stops on an epoch's last batch has finished that epoch.
@@ -440,7 +480,11 @@ class MainLoop:
         self._recorder.write_means(reset=False)
         self._flush(concluding=True)
         done = self._recovery.done_with_after_training()
-        self._dispatcher.call("after_training", stages=STAGES[:-1], done=done)
+        for stage in STAGES[:-1]:
+            if not self._rewinder.is_due:
+                self._dispatcher.call("after_training", stages=[stage], done=done)
+        if self._rewinder.is_due:
+            return
         with self._dispatcher.leading_up_to("after_training", STAGES[-1:]):
             self._flush(final=True)  # The last checkpoint must hold what on_row has seen.
         self._dispatcher.call("after_training", stages=STAGES[-1:])
@@ -518,6 +562,8 @@ class MainLoop:
 
     def _write_checkpoint(self, keep: int | None, best: Mapping[str, Any] | None) -> None:
         assert self._checkpointer
+        if self._rewinder.is_due:  # The flush before the save has led to that.
+            return
         self._in_save = True
         with self._isolation.isolated("Checkpoint", "save"):  # A `state_dict` may draw.
             self._checkpointer.save(self._run_state(), keep, best)

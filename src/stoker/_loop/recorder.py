@@ -66,6 +66,10 @@ class Recorder:
                 self._writer.log(step, {f"batch/{group}/{name}": value})
         self._waiting.append((step, values, deferred, scalars))
 
+    def add_skipped(self, step: int) -> None:
+        """A step whose batch the algorithm did not get, so that it has no loss."""
+        self._waiting.append((step, {}, None, {SKIPPED: 1}))
+
     def is_flush_due(self) -> bool:
         step, seconds = self._progress.step, self._progress.seconds
         self._flushed_at = self._flushed_at or (step, seconds)

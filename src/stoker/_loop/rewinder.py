@@ -5,6 +5,7 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 
 from stoker._checkpoint.checkpointer import Checkpointer
+from stoker._checkpoint.retention import Horizon, no_horizon
 from stoker._checkpoint.run_state import RunState, copy_of
 from stoker._checkpoint.store import Snapshot
 from stoker._errors import InvalidStateError
@@ -21,12 +22,15 @@ class Rewinder:
     Attributes:
         is_due: a way back has been asked for. The loop takes it before its next batch, and saves
             no checkpoint until then.
+        wants_snapshot: set it for the loop to call `keep_snapshot` before its next batch.
     """
 
     def __init__(
         self, writer: RunWriter, checkpointer: Checkpointer | None, uploads: Uploads
     ) -> None:
         self._writer, self._checkpointer, self._uploads = writer, checkpointer, uploads
+        self._snapshots: dict[int, Snapshot] = {}
+        self._horizon: Horizon = no_horizon
         self.close()
 
     def open(
@@ -37,7 +41,30 @@ class Rewinder:
     def close(self) -> None:
         self._state = _not_running
         self._request: tuple[Snapshot | int, Callable[[], None]] | None = None
-        self.is_due = False
+        self.is_due = self.wants_snapshot = False
+        if self._horizon() is None:
+            self._snapshots = {}
+        self.hold(no_horizon)
+
+    def hold(self, horizon: Horizon) -> None:
+        """Keep what it takes to return to any step from `horizon()` on, by repeating steps."""
+        self._horizon = horizon
+        if self._checkpointer:
+            self._checkpointer.horizon = horizon
+
+    def keep_snapshot(self) -> None:
+        """For a run without a folder: a snapshot that stays as long as the horizon needs it."""
+        self.wants_snapshot = False
+        if not self.is_due:
+            horizon = self._horizon() or 0
+            oldest = max((n for n in self._snapshots if n <= horizon), default=0)
+            self._snapshots = {n: each for n, each in self._snapshots.items() if n >= oldest}
+            self._snapshots[self._writer.progress.step] = self.snapshot()
+
+    def nearest(self, step: int) -> Snapshot | int:
+        """The last checkpoint or kept snapshot up to `step`. Without one, `request` will fail."""
+        found = max((n for n in (*self.saved_steps(), *self._snapshots) if n <= step), default=step)
+        return self._snapshots.get(found, found)
 
     def keep(self, owner: str, steps: Container[int]) -> None:
         """No save drops the checkpoints of `steps`, until `owner` names others in their place."""
@@ -77,6 +104,8 @@ class Rewinder:
         (target, then), self._request, self.is_due = self._request, None, False
         state, progress = self._state(), self._writer.progress
         saved = self._read(target, state)
+        self._snapshots = {n: x for n, x in self._snapshots.items() if n <= saved.manifest["step"]}
+        self.wants_snapshot = False
         # A kill must find no checkpoint that is ahead of the history.
         if self._checkpointer:
             self._checkpointer.go_back(saved.manifest["step"], saved.manifest["best"] or {})

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker._checkpoint.remote import MANIFEST_FILE, RemoteCheckpoints, best_step
-from stoker._checkpoint.retention import Retention
+from stoker._checkpoint.retention import NEEDS, Retention
 from stoker._checkpoint.store import CheckpointStore, DamagedCheckpointError, folder_name
 from stoker._media.base import is_file_name
 from stoker._mirror.cache import Cache, Contents, is_extra, manifest_name
@@ -68,7 +68,7 @@ class Transfers:
                 if not (cache.folder / name).exists():
                     self._storage.download(name, cache.folder / name)
                     cache.note_sent(name, cache.stamp(name))
-            self._remote.download_newest(self._local, with_best=True)
+            self._remote.download_newest(self._local, with_best=True, to_resume=True)
         finally:
             for name in map(manifest_name, set(self._local.steps()) - set(before)):
                 cache.note_sent(name, cache.stamp(name))
@@ -112,15 +112,16 @@ class Transfers:
         self._upload_extras()
 
     def _upload_next_checkpoints(self) -> bool:
-        """The newest first, but after its best, which a resume from it counts on."""
+        """The newest first, but after its best and its ways back, which a resume counts on."""
         before, manifests = self._local.identities(), self._local_manifests()
         unwanted = self._unwanted({*manifests, *self._remote.steps()})
-        best = best_step(manifests[max(manifests)]) if manifests else None
-        unsent = [n for n in manifests if n == best or n not in unwanted]
+        newest = manifests[max(manifests)] if manifests else {}
+        needed = {best_step(newest), *newest.get(NEEDS, ())}
+        unsent = [n for n in manifests if n in needed or n not in unwanted]
         unsent = [n for n in unsent if not self._remote.holds(n, manifests[n])]
         if not unsent:
             return self._local.identities() != before
-        steps = [n for n in unsent if n in (best, unsent[-1])]
+        steps = [n for n in unsent if n in needed or n == unsent[-1]]
         stamps = {step: self._cache.stamp(manifest_name(step)) for step in unsent}
         with tempfile.TemporaryDirectory(prefix=_PINNED, dir=self._cache.folder.parent) as scratch:
             pinned = CheckpointStore(Path(scratch))

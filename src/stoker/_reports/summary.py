@@ -78,6 +78,7 @@ def details(reader: RunReader) -> Summary:
             "best_key": kept.get("best_key"),
         },
         "starts": reader.starts(),
+        "abandoned": reader.entry("abandoned", []),
         **_tags_and_note(reader),
     }
 

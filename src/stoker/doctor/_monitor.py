@@ -123,6 +123,8 @@ class RunMonitor:
         if self._postponed:
             self._finish_examination(batch, self._progress.step)
         observed, self._observed = self._observed, None
+        if observed and self._progress.step_was_skipped and not observed.losses:
+            observed = None  # The algorithm did not get the batch.
         self._checkups.after_batch(batch, observed)
 
     def follow_loss(self) -> None:

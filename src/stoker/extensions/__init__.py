@@ -11,6 +11,7 @@ from stoker.extensions._gradient_monitor import GradientMonitor
 from stoker.extensions._printing import Printing
 from stoker.extensions._profiler.extension import Profiler
 from stoker.extensions._progress import ProgressBar
+from stoker.extensions._recover.extension import Recover
 from stoker.extensions._scheduling import Schedule, StepScheduler
 from stoker.extensions._stopping import EarlyStopping, FinishAfter, TrackTheBest
 from stoker.extensions._system_monitor import SystemMonitor
@@ -33,6 +34,7 @@ __all__ = [
     "Printing",
     "Profiler",
     "ProgressBar",
+    "Recover",
     "Schedule",
     "SimpleExtension",
     "StepScheduler",

@@ -43,6 +43,7 @@ class Program:
     Attributes:
         written: the tensors that the forward pass changes in place, such as BatchNorm's.
         failure: the error that the graph has raised, if any.
+        gradient_norm: that of the last sound step, before clipping.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Program:
         # Masks and observers hold infinities on purpose.
         self._checked = [t for t in self.written if t.is_floating_point() and t.isfinite().all()]
         self.failure: str | None = None
+        self.gradient_norm = 0.0
         self._clip_norm: float | None = None
         self._limit = torch.ones((), dtype=torch.float32, device=updater.forward.device)
         self._inputs = [*trace.tensors, self._limit]
@@ -115,6 +117,7 @@ class Program:
         if not (outputs and (numbers := outputs[_NUMBERS].tolist()).pop()):
             rng.restore(random_state or {})
             return None
+        self.gradient_norm = numbers.pop()
         compiler.note_writes(self._changed)
         for weight, place in self._owned:
             weight.grad = outputs[place]
@@ -162,7 +165,7 @@ class Program:
             old[tensor].copy_(torch.where(is_sound, new[tensor], old[tensor]))
         return [
             loss,
-            _vector([*numbers, is_sound]),
+            _vector([*numbers, norm.sqrt(), is_sound]),
             is_sound.float(),
             (~is_sound).float(),
             scale,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stoker._algorithms.denormals import FLUSH_PERIOD, flush_denormals
+from stoker._algorithms.rates import scaled_rates
 from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step import checks
 from stoker._algorithms.whole_step.changes import Changes
@@ -213,8 +214,11 @@ class WholeStep:
             self._compare(program, batch, tensors)
         elif self.observers:
             checks.eager_pass(program, updater, batch)
-        if is_profiler_running():
-            with torch.profiler.record_function("stoker.compiled_step"):
+        if (scale := updater.context.rate_scale) != 1 or is_profiler_running():
+            with (
+                scaled_rates(updater.optimizers, scale),
+                torch.profiler.record_function("stoker.compiled_step"),
+            ):
                 result = program.step(tensors, updater.clip_norm)
         else:
             result = program.step(tensors, updater.clip_norm)
@@ -224,6 +228,7 @@ class WholeStep:
                 # An eager pass beside this one rounds otherwise, and a resume has it elsewhere.
                 taken = [losses.take(losses.pipeline, batch, *result[1:])]
                 losses.offer(losses.pipeline, given, taken, force=True)
+            updater.gradient_norm = program.gradient_norm
             if not self._steps % FLUSH_PERIOD and updater.forward.device.type == "cpu":
                 flush_denormals(updater.optimizers)
             updater.count_update()

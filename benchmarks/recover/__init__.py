@@ -1,0 +1,1 @@
+"""Runs that blow up, each with a clean run to compare with."""
