@@ -14,6 +14,7 @@ import stoker
 from stoker._run.findings import Finding
 from stoker._viewer.report import write_report
 
+LAPTOP = {"width": 1280, "height": 900}
 RATES = (0.0003, 0.001, 0.003, 0.01, 0.03)
 LONG = "a-very-long-name-of-an-experiment-that-fills-the-whole-column-and-more"
 PART = {"name": "forward", "seconds": 0.003, "device_seconds": None}
@@ -49,6 +50,9 @@ def root(tmp_path_factory):
     layers = {"grads/first/norm": 100.0, "grads/last/norm": 0.0, "batch/lr": 0.001}
     write_run(root / "base", findings=[crash], extra=layers, profiler=PROFILE)
     stoker.annotate(root / "base", tags=["paper", MARKUP], note=f"Warm-up helps. {MARKUP}")
+    with writing(root / "fork") as log:
+        add_epoch(log, {"valid/loss": 0.5}, steps=50)
+        log.set_entry("origin", {"run": str(root / "base"), "step": 20})
     write_series(root / "gap", [1] * 100 + [math.nan] * 50 + [5] * 100 + [50] + [5] * 200)
     for ending in ("first", "second"):
         write_series(root / f"{LONG}-{ending}", [1.0, 2.0])
@@ -63,7 +67,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_page(root, serve, open_shared_page):
-    page = open_shared_page(f"{serve(root)[0]}#run=base", has_touch=True)
+    page = open_shared_page(f"{serve(root)[0]}#run=base", has_touch=True, viewport=LAPTOP)
     page.set_default_timeout(60_000)
     return page
 
@@ -107,7 +111,9 @@ def point_at(page, x, y):
     page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
 
 
-def go_back_through_changes(page):
+def test_back_undoes_one_change_at_a_time(show):
+    page = show("run=base")
+    page.get_by_role("button", name="Drag to zoom").click()
     whole = x_range(page)
     page.get_by_label("Overlay gap", exact=True).click()
     page.get_by_role("button", name="Log scale").click()
@@ -128,29 +134,26 @@ def go_back_through_changes(page):
     assert x_range(page) == whole
     page.go_forward()
     expect(page.locator("#chosen")).to_contain_text("gap")
-
-
-def test_back_undoes_one_change_at_a_time(show):
-    page = show("run=base")
-    page.get_by_role("button", name="Drag to zoom").click()
-    go_back_through_changes(page)
     page.get_by_role("button", name="Drag to zoom").click()
 
 
 def test_a_report_has_back_and_bands_too(root, tmp_path, open_page):
-    runs = {name: root / name for name in ("base", "gap", "dense/a", "dense/b")}
+    runs = {name: root / name for name in ("gap", "dense/a", "dense/b")}
     write_report(runs, tmp_path / "report.html")
-    page = open_page(f"{(tmp_path / 'report.html').as_uri()}#run=base", offline=True)
-    go_back_through_changes(page)
-    page.get_by_label("Group by").select_option("kind")
-    page.get_by_label("Smoothing").fill("0")
+    page = open_page(
+        f"{(tmp_path / 'report.html').as_uri()}#run=dense/a&smooth=0", offline=True, viewport=LAPTOP
+    )
+    settle(page).get_by_label("Group by").select_option("kind")
     assert drawn(page)["kind=dense batch/loss"][2000] == 3000
+    page.go_back()
+    expect(page.locator("#run-count")).to_have_text("3 listed, 1 drawn")
+    assert drawn(page).keys() == {"dense/a batch/loss", "marks"}
 
 
 def test_thirty_runs_can_be_told_apart(show):
     page = show("run=base&filter=sweep/*&hide=batch")
     page.get_by_label("Overlay all listed runs").click()
-    expect(page.locator("#run-count")).to_contain_text("30 of 37 listed, 30 drawn")
+    expect(page.locator("#run-count")).to_contain_text("30 of 38 listed, 30 drawn")
     colors = settle(page).eval_on_selector(
         LOSS, "p => p.data.filter(t => t.name).map(t => t.line.color)"
     )
@@ -256,7 +259,7 @@ def test_smoothing_leaves_gaps_and_does_not_foresee_a_spike(show):
     assert smooth[251] > 6
 
     page = show("run=gap&zoom=391&zoom=411&y=40:60:loss")
-    page.get_by_role("button", name="base", exact=True).click()
+    page.locator("td.name").get_by_role("button", name="base", exact=True).click()
     assert len(drawn(page)["base batch/loss"]) == 80
     assert x_range(page)[0] <= 0
 
@@ -327,6 +330,14 @@ def test_tags_the_note_and_the_profile_show_as_text(show):
     assert names(page) == ["base"]
 
 
+def test_a_fork_is_marked_and_leads_to_its_parent(show):
+    page = show("run=fork")
+    assert list(drawn(page)["marks"]) == [20]
+    expect(page.locator("#details")).to_contain_text("forked frombase at step 20")
+    page.locator("#details").get_by_role("button", name="base").click()
+    assert {"base valid/loss", "fork valid/loss"} <= drawn(page).keys()
+
+
 def test_a_server_that_hangs_or_stops_is_not_blamed_on_the_runs(tmp_path, serve, open_page):
     write_run(tmp_path / "other", (0.7, 0.6))
     write_run(tmp_path / "third")
@@ -335,7 +346,7 @@ def test_a_server_that_hangs_or_stops_is_not_blamed_on_the_runs(tmp_path, serve,
         log.add_finding(SPIKE)
         log.commit()
         address, server = serve(tmp_path)
-        page = open_page(f"{address}#run=live", expected_errors="net::ERR_")
+        page = open_page(f"{address}#run=live", expected_errors="net::ERR_", viewport=LAPTOP)
         settle(page).locator("#details dd", has_text="copy me").select_text()
         add_epoch(log, {"valid/loss": 0.25})
     expect(page.locator("#details")).to_contain_text("40 steps")

@@ -62,7 +62,11 @@ function changeView(changes) {
   Object.assign(view, changes);
   writeAddress(!input || input !== lastInput);
   lastInput = input;
-  render();
+  // Typing in the filter should not have to wait for thirty runs' curves.
+  const isOfTable = Object.keys(changes).every((name) => ["filter", "sort", "down"].includes(name));
+  if (!isOfTable) return render();
+  drawTable();
+  drawSweep();
 }
 
 const toggled = (list, item) =>

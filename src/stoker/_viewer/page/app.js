@@ -101,7 +101,7 @@ async function render() {
   drawPanels();
   await Promise.all([drawCurves(), drawSweep(), drawLayers(), drawMedia()]);
   if (turn !== renders) return;
-  $("main").ariaBusy = false;
+  $("main").ariaBusy = isWaiting();
   $("main").classList.remove("outdated");
 }
 
@@ -165,7 +165,7 @@ prefersDark.onchange = render;
 if (source.live) {
   source.connection.onchange = () => {
     drawConnection();
-    if (source.connection.state === "live") render();
+    if (!isWaiting()) render();
   };
 }
 

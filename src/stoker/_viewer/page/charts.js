@@ -179,7 +179,7 @@ class ChartCard {
       }
       await drawn;
     }
-    if (turn === this.turn) this.element.ariaBusy = false;
+    if (turn === this.turn) this.element.ariaBusy = isWaiting();
   }
 
   remove() {

@@ -51,7 +51,18 @@ function runSeries(line) {
   return { ...line, item: run, samples: [line], smooth, path };
 }
 
-function lineTraces({ run, key, source: from, points, smooth, inBackground }) {
+/** The stretches of a run's line that were rolled back, and are in view. */
+function abandonedSeries({ run, key, source: from }) {
+  const { first = 0, last = Infinity } = stepsInView(run);
+  return (run.detail.abandoned ?? []).flatMap((stretch) => {
+    const points = inView(run, own(stretch.points, key) ?? []);
+    if (!points.length || stretch.last < first || stretch.first > last) return [];
+    const path = points.map(([step, value]) => [toX(run, step), value]);
+    return { item: run, run, key, source: from, points, path, isAbandoned: true };
+  });
+}
+
+function lineTraces({ run, key, source: from, points, smooth, inBackground, isAbandoned }) {
   const { color, dash } = lookOf(run, from);
   const trace = (some, opacity, width, style = {}) => ({
     type: "scatter",
@@ -65,21 +76,18 @@ function lineTraces({ run, key, source: from, points, smooth, inBackground }) {
   });
   const marker = { color: themeColor(color), size: 5 };
   const faint = faintness();
-  const abandoned = (run.detail.abandoned ?? [])
-    .map((stretch) => own(stretch.points, key) ?? [])
-    .filter((some) => some.length)
-    .map((some) => {
-      const mode = some.length > 1 ? "lines" : "markers";
-      const line = { color: themeColor(isAlone() ? "muted" : color), width: 1, dash: "2px,2px" };
-      return trace(some, 0.55, 1, { meta: "abandoned", mode, line, marker: { color: line.color } });
-    });
+  if (isAbandoned) {
+    const line = { color: themeColor(isAlone() ? "muted" : color), width: 1, dash: "3px,2px" };
+    const mode = points.length > 1 ? "lines" : "markers";
+    return [trace(points, 0.6, 1, { meta: "abandoned", mode, line, marker })];
+  }
   const [bold, width] = shown.length > COLORS ? [from === "train" ? 0.6 : 1, 1.4] : [1, 2];
   if (points.length <= DENSE) {
     const isCrowded = shown.length > (from === "train" ? 1 : COLORS) && points.length > 1;
     const bare = points.length > DENSE / 2 || isCrowded;
     const mode = bare && points.every(([, value]) => isNumber(value)) ? "lines" : "lines+markers";
     const look = inBackground ? [1.5 * faint, 1] : [bold, width];
-    return [...abandoned, trace(points, ...look, { mode, marker })];
+    return [trace(points, ...look, { mode, marker })];
   }
 
   // Dots show what a faint line would hide: a spike of one step, or a value between two gaps.
@@ -94,10 +102,9 @@ function lineTraces({ run, key, source: from, points, smooth, inBackground }) {
     : [];
   if (!smooth) {
     const look = inBackground ? [1.5 * faint, 1] : [bold, 1.6];
-    return [...abandoned, trace(points, ...look), ...dots];
+    return [trace(points, ...look), ...dots];
   }
   return [
-    ...abandoned,
     trace(points, inBackground ? faint : 1.5 * faint, 1),
     ...dots,
     trace(smooth, ...(inBackground ? [Math.min(2 * faint, 0.72), 1.2] : [bold, width]), {
@@ -128,11 +135,8 @@ function marksOf(run, samples) {
         .map(([step, value]) => mark(step, "x", "error", `${key} is ${value}`)),
     );
   const best = `best checkpoint, by ${checkpoints.best_key}`;
-  // A fork's first start is at its branch point, and is no resume.
   const routine = [
-    ...resumes
-      .filter((step) => step !== origin?.step)
-      .map((step) => mark(step, "triangle-right", ownColor("muted"), "resumed", true)),
+    ...resumes.map((step) => mark(step, "triangle-right", ownColor("muted"), "resumed", true)),
     checkpoints.best != null && mark(checkpoints.best, "star", ownColor("good"), best),
   ];
   return [
@@ -160,12 +164,12 @@ function marksOf(run, samples) {
 const hasRoutineMarks = () => !isGrouped() && shown.length <= COLORS;
 
 /** A mark for the highest point of each stretch that leaves the top of the chart. */
-function overflowMarks({ item, run, key, source: from, points }, top) {
+function overflowMarks({ item, run, key, source: from, points, isAbandoned }, top) {
   const peaks = [];
   let previous = -Infinity;
   points.forEach((point, n) => {
     if (!(isNumber(point[1]) && point[1] > top)) return;
-    if (n - previous > points.length / 30) peaks.push(point);
+    if (n - previous > points.length / (isAbandoned ? 1 : 30)) peaks.push(point);
     else if (point[1] > peaks.at(-1)[1]) peaks[peaks.length - 1] = point;
     previous = n;
   });
@@ -174,8 +178,8 @@ function overflowMarks({ item, run, key, source: from, points }, top) {
     step: run && step,
     x: run ? toX(run, step) : step, // A group's points are by x already.
     symbol: "triangle-up",
-    color: lookOf(item, from).color,
-    label: `${key} is ${formatNumber(value)}`,
+    color: isAbandoned ? "muted" : lookOf(item, from).color,
+    label: `${key} ${isAbandoned ? "was" : "is"} ${formatNumber(value)}`,
     text: String(Number(value.toPrecision(2))),
   }));
 }
@@ -210,8 +214,11 @@ async function curveFigure(card) {
 
   const range = xRange();
   const scale = uprightScale(card.title, series);
-  const overflow =
-    scale.type === "log" ? [] : series.flatMap((one) => overflowMarks(one, scale.range[1]));
+  // What was rolled back comes after the scale, as it would flatten the rest.
+  const abandoned = isGrouped() ? [] : samples.flatMap(abandonedSeries);
+  series.unshift(...abandoned);
+  const top = scale.type === "log" ? 10 ** scale.range[1] : scale.range[1];
+  const overflow = series.flatMap((one) => overflowMarks(one, top));
   // Marks that would cover each other are drawn once: a run may be NaN for thousands of steps.
   const spot = ({ x, symbol, color }) =>
     `${Math.round(((symbol === "x" ? 30 : 400) * (x - range[0])) / (range[1] - range[0]))} ${symbol} ${color}`;
@@ -260,6 +267,19 @@ async function curveFigure(card) {
       opacity: 0.7,
       line: { color: themeColor(color), width: 1, dash: "dot" },
     }));
+  for (const run of unique(abandoned.map((one) => one.run))) {
+    for (const { first, last } of run.detail.abandoned) {
+      const place = {
+        x0: toX(run, first),
+        x1: toX(run, last),
+        yref: "paper",
+        y0: 0,
+        y1: PLOT_SHARE,
+      };
+      const look = { fillcolor: themeColor("muted"), opacity: 0.08, line: { width: 0 } };
+      shapes.push({ type: "rect", layer: "below", ...place, ...look });
+    }
+  }
   Object.assign(card, { series, marks: everyMark, range, scale });
   return {
     traces,
@@ -326,9 +346,7 @@ function drawLegend() {
   fill($("#legend"), [
     ...sources,
     shown.some((run) => troubles(run).length) && key("▼", "finding"),
-    hasRoutineMarks() &&
-      has((run) => run.resumes.some((step) => step !== run.origin?.step)) &&
-      key("►", "resumed"),
+    hasRoutineMarks() && has((run) => run.resumes.length) && key("►", "resumed"),
     hasRoutineMarks() && has((run) => run.checkpoints.best != null) && key("★", "best"),
     has((run) => run.origin) && key("◆", "forked"),
     has((run) => run.abandoned?.length) && key("◄", "rolled back"),

@@ -62,9 +62,17 @@ function spread(values) {
 function drawGroupControl() {
   const offered = listing.differing.filter((name) => !grouping.settings.includes(name));
   const seeds = listing.differing.filter((name) => /seed/i.test(name));
-  const others = listing.differing.filter((name) => !seeds.includes(name));
+  // A setting that follows from those before it, as the number of parameters does, adds nothing.
+  const groupCount = (names) =>
+    unique(listing.runs.map((run) => JSON.stringify(names.map((name) => settingOf(run, name)))))
+      .length;
+  const others = [];
+  for (const name of seeds.length ? listing.differing : []) {
+    if (!seeds.includes(name) && groupCount([...others, name]) > groupCount(others))
+      others.push(name);
+  }
   const choices = offered.map((name) => [name, [...grouping.settings, name]]);
-  if (seeds.length && others.length > 1) choices.unshift([`all but ${seeds.join(", ")}`, others]);
+  if (others.length > 1) choices.unshift([`all but ${seeds.join(", ")}`, others]);
   const select = $("#group-by");
   fill(select, [
     make("option", { value: "", hidden: "" }, isGrouped() ? "and…" : "Group by…"),

@@ -103,6 +103,7 @@ function detailsCard(run) {
     ["started", start && new Date(starts[0].time * 1000).toLocaleString()],
     ["command", start?.command?.join(" ")],
     ["commit", start?.git_commit],
+    ["uncommitted", start?.git_changes?.files.join(", ")],
     [
       "versions",
       Object.entries(start?.versions ?? {})

@@ -5,14 +5,19 @@ const TOOLTIP_ROWS = 10;
 const NEAR_PIXELS = 14;
 
 /** `{value, text, aside}` of a run's line near `x`, or nothing if the run ends before. */
-function runReading({ run, points }, x, perPixel) {
+function runReading({ run, points, path, isAbandoned }, x, perPixel) {
+  if (isAbandoned && (x < path[0][0] - perPixel || x > path.at(-1)[0] + perPixel)) return null;
   if (!points.length || x > toX(run, run.step) + 7 * perPixel) return null;
   // Of the points under the pointer the highest is named, so that a spike is easy to hit.
   const distance = ([step]) => Math.max(Math.abs(toX(run, step) - x), 2 * perPixel);
   const [step, value] = points.reduce((a, b) =>
     (distance(b) - distance(a) || a[1] - b[1]) < 0 ? b : a,
   );
-  return { value, text: formatNumber(value), aside: count(step) };
+  return {
+    value,
+    text: formatNumber(value),
+    aside: `${isAbandoned ? "rolled back, " : ""}${count(step)}`,
+  };
 }
 
 function bandReading({ item, band, isSmoothed }, x, perPixel) {
@@ -25,7 +30,8 @@ function bandReading({ item, band, isSmoothed }, x, perPixel) {
     value: point.mean,
     text: point.n ? mean : "not finite",
     width: point.n > 1 && width,
-    aside: `${point.n < item.runs.length ? `${point.n} of ` : ""}${size}, ${describeX(point.x)}${isSmoothed ? ", smoothed" : ""}`,
+    aside: `${point.n < item.runs.length ? `${point.n} of ` : ""}${size}`,
+    place: `${describeX(point.x)}${isSmoothed ? ", smoothed" : ""}`,
   };
 }
 
@@ -75,7 +81,7 @@ function curveTooltip(card, pointer) {
         "td",
         {},
         make("i.dot", { style: `color:var(--${color})` }),
-        !isAlone() && [clipName(name), " · "].flat(),
+        !isAlone() && [clipName(name), label && " · "].flat(),
         label,
       ),
       make("td.number", {}, make("b", {}, text), width && ` ${width}`),
@@ -91,14 +97,20 @@ function curveTooltip(card, pointer) {
     .map(({ color, run, label, step }) =>
       row("tr", color, run.name, label, { aside: step != null && count(step) }),
     );
+  // What all rows of a crowd have in common stands once, in the heading.
+  const shared = (value) => unique(listed.map(value)).length === 1 && value(listed[0]);
+  const sharedPlace = shared((one) => one.place);
+  const sharedSource = listed.length > 2 && shared(({ line }) => line.source || line.key);
   const readings = listed.map((one) => {
     const { item, source: name, key } = one.line;
     const kind = one === pointedAt && all.length > 1 ? "tr.pointed" : "tr";
-    return row(kind, lookOf(item, name).color, item.name, name || key, one);
+    const aside = [one.aside, !sharedPlace && one.place].filter(Boolean).join(", ");
+    const label = !sharedSource && (name || key);
+    return row(kind, lookOf(item, name).color, item.name, label, { ...one, aside });
   });
   const rest = candidates.length - listed.length;
   showTooltip(pointer, [
-    make("b", {}, describeX(x)),
+    make("b", {}, sharedPlace || describeX(x), sharedSource && ` · ${sharedSource}`),
     make("table", {}, marks, readings),
     make("div.muted", {}, rest > 0 && `and ${rest} more, further from the pointer`),
   ]);

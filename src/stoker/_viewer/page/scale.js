@@ -38,12 +38,12 @@ const ticksAt = (values) => ({
 function logTicks([from, to]) {
   const span = to - from;
   if (span < 0.7) {
-    const least = (10 ** to - 10 ** from) / 5;
+    const least = (10 ** to - 10 ** from) / 7;
     const unit = 10 ** Math.floor(Math.log10(least));
     const gap = [1, 2, 5, 10].find((times) => times * unit >= least) * unit;
-    return ticksAt([0, 1, 2, 3, 4, 5].map((n) => (Math.ceil(10 ** from / gap) + n) * gap));
+    return ticksAt(Array.from({ length: 8 }, (_, n) => (Math.ceil(10 ** from / gap) + n) * gap));
   }
-  const digits = span < 2.5 ? [1, 2, 5] : span < 4 ? [1, 3] : [1];
+  const digits = span < 1.3 ? [1, 2, 3, 5, 7] : span < 2.5 ? [1, 2, 5] : span < 4 ? [1, 3] : [1];
   const every = Math.ceil(span / 7);
   const powers = Array.from({ length: 9 }, (_, n) => (Math.floor(from / every) + n) * every);
   return ticksAt(powers.flatMap((power) => digits.map((digit) => Number(`${digit}e${power}`))));

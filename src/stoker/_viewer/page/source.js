@@ -5,23 +5,29 @@ const PATIENCE_MILLISECONDS = 2000;
 const ASKED_TOGETHER = ["run", "sample"];
 const RUNS_IN_A_REQUEST = 34;
 
-/**
- * The state of the line to the server: "live", "waiting" or "lost". While it is not live, nobody
- * waits for it: `outage` has resolved.
- */
+/** The state of the line to the server: "live", "waiting" or "lost". */
 class Connection {
   state = "live";
   pending = 0;
+  waiters = new Set();
   onchange = () => {};
-  outage = new Promise((resolve) => (this.giveUp = resolve));
 
   become(state) {
     if (state === this.state) return;
-    const wasLive = this.state === "live";
     this.state = state;
-    if (wasLive) this.giveUp();
-    if (state === "live") this.outage = new Promise((resolve) => (this.giveUp = resolve));
+    for (const giveUp of this.waiters) giveUp();
+    this.waiters.clear();
     this.onchange();
+  }
+
+  /** The answer to a request, or undefined as soon as the line is not live. */
+  whileLive(request) {
+    if (this.state !== "live") return Promise.race([request, undefined]);
+    // A race with one lasting promise would keep every answer in memory.
+    return new Promise((resolve) => {
+      this.waiters.add(resolve);
+      request.then(resolve).then(() => this.waiters.delete(resolve));
+    });
   }
 
   /** A server is slow, and not gone, for as long as it answers something. */
@@ -100,8 +106,8 @@ function liveSource() {
         });
       }
       return (
-        (await Promise.race([newest.get(topic).request, connection.outage])) ??
-        lastKnown.get(about) ?? { error: "The server does not answer.", unanswered: true }
+        (await connection.whileLive(newest.get(topic).request)) ??
+        lastKnown.get(about) ?? { error: "No answer from the server yet.", unanswered: true }
       );
     },
   };
@@ -121,3 +127,4 @@ function savedSource(saved) {
 }
 
 const source = $("#saved") ? savedSource(JSON.parse($("#saved").textContent)) : liveSource();
+const isWaiting = () => source.connection?.state === "waiting";

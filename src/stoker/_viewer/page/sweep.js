@@ -1,7 +1,7 @@
 // One score against the settings that differ: a panel for each setting, and a dot for each run.
 "use strict";
 
-const SWEEP = { left: 54, right: 14, top: 6, row: 215, below: 52, gap: 14, narrowest: 170 };
+const SWEEP = { left: 54, right: 14, top: 6, row: 215, below: 52, gap: 14, narrowest: 145 };
 const MOST_PANELS = 12;
 const MOST_CATEGORIES = 8;
 
