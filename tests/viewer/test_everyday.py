@@ -53,6 +53,8 @@ def root(tmp_path_factory):
     with writing(root / "fork") as log:
         add_epoch(log, {"valid/loss": 0.5}, steps=50)
         log.set_entry("origin", {"run": str(root / "base"), "step": 20})
+        points = {"batch/loss": [[31, 0.4], [32, 900.0], [33, math.nan]], "gone": [[31, 1]]}
+        log.set_entry("abandoned", [{"first": 31, "last": 33, "points": points}])
     write_series(root / "gap", [1] * 100 + [math.nan] * 50 + [5] * 100 + [50] + [5] * 200)
     for ending in ("first", "second"):
         write_series(root / f"{LONG}-{ending}", [1.0, 2.0])
@@ -330,9 +332,17 @@ def test_tags_the_note_and_the_profile_show_as_text(show):
     assert names(page) == ["base"]
 
 
-def test_a_fork_is_marked_and_leads_to_its_parent(show):
+def test_a_fork_leads_to_its_parent_and_rolled_back_steps_leave_the_axis_alone(show):
     page = show("run=fork")
-    assert list(drawn(page)["marks"]) == [20]
+    lines = drawn(page)
+    marks = page.eval_on_selector(LOSS, "p => p.data.at(-1).marker.symbol")
+    assert dict(zip(lines["marks"], marks, strict=True)) == {
+        20: "diamond",
+        31: "triangle-left",
+        32: "triangle-up",
+    }
+    assert lines["abandoned"] == {31: 0.4, 32: 900, 33: None}
+    assert y_axis(page)["range"][1] < 2.5
     expect(page.locator("#details")).to_contain_text("forked frombase at step 20")
     page.locator("#details").get_by_role("button", name="base").click()
     assert {"base valid/loss", "fork valid/loss"} <= drawn(page).keys()
