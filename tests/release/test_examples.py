@@ -127,6 +127,17 @@ def test_the_doctor_names_the_three_planted_bugs(run, tmp_path, capsys):
     )
 
 
+@needs_fashion
+def test_the_spike_is_blamed_on_the_planted_images_and_forked(run, tmp_path, capsys):
+    script = run("spike", tmp_path)
+    assert all(str(index) in script["spike"].message for index in script["corrupt"])
+    assert "The brightest pixel of step 51: 255" in capsys.readouterr().out
+    parent, child = (open_run(tmp_path / name) for name in ("parent", "lower-rate"))
+    losses = [log.series("batch/loss").values for log in (parent, child)]
+    assert (losses[0] == losses[1]).tolist() == [True] * 51 + [False] * 49
+    assert child.series("batch/lr").values.tolist() == [0.1] * 50 + [0.01] * 50
+
+
 def test_the_hand_written_loop_resumes_and_reaches_tensorboard(run, tmp_path):
     whole = run("own_loop", tmp_path / "whole")["model"]
     with pytest.MonkeyPatch.context() as patch:
