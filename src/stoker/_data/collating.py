@@ -1,13 +1,16 @@
 """Checking that a user's `collate_fn` has left each example in its place in the batch.
 
 The examples' values are looked for in the batch. Calling the function again, on another order,
-would move any counter or generator that it has.
+would move any counter or generator that it has. Workers check every batch, so the check must run
+none of the examples' code, and its time must not grow with their size.
 """
 
 import collections
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,12 +20,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from stoker._compat.loaders import fetch_batch
-from stoker._utils import trees
 from stoker._utils.devices import raw_bytes
 
 _LEAST_ORDERS = 1e6  # Values that repeat, such as labels, count if they can be ordered so often.
-_DEPTH, _MOST_VALUES = 4, 4096  # Of a larger tensor, a grid of about so many is compared.
+_MOST_VALUES = 4096  # Of a larger tensor, a grid of about so many is compared.
+_MOST_FIELDS, _MOST_CHILDREN, _MOST_NODES, _MOST_COMPARISONS = 4, 32, 64, 128
 _ATOMS = (str, bytes, int, float, bool)
+_NUMBERS = (int, float, np.number, np.bool_)
+_LEAVES = (Tensor, np.ndarray, np.generic, type, *_ATOMS)
 
 
 def has_own_collate(loader: DataLoader[Any]) -> bool:
@@ -63,52 +68,67 @@ def _is_in_order(samples: list[Any], batch: Any, all_orders: float) -> bool:
     needed = min(all_orders, math.log(_LEAST_ORDERS)) - 1e-9
     if needed < 0:
         return True
-    columns = [node for node in _nodes(batch) if _length(node) == len(samples)]
-    matched: list[list[Any]] = []
-    for parts in sorted(zip(*map(_nodes, samples), strict=False), key=_cost):
-        for column in columns:
-            with suppress(TypeError, ValueError, RuntimeError, IndexError, OverflowError):
-                matched += _shared_values(parts, column)
-            if _log_orders(zip(*matched, strict=True)) >= needed:
-                return True
+    columns = [node for (node,) in _nodes([batch]) if _length(node) == len(samples)]
+    pairs = itertools.product(sorted(_nodes(samples), key=_cost), columns)
+    matched = []
+    for parts, column in itertools.islice(pairs, _MOST_COMPARISONS):
+        with suppress(TypeError, ValueError, RuntimeError, IndexError, OverflowError):
+            if values := _shared_values(parts, column):
+                matched.append(values)
+                if _log_orders(zip(*matched, strict=True)) >= needed:
+                    return True
     return False
 
 
-def _shared_values(parts: tuple[Any, ...], column: Any) -> Iterator[list[Any]]:
+def _shared_values(parts: Sequence[Any], column: Any) -> list[Any] | None:
     """A value for each example, if `column` holds these parts of them in order."""
     if isinstance(column, list | tuple):
-        if (values := list(map(_identity, parts))) == list(map(_identity, column)):
-            yield values
-        return
-    column = _as_tensor(column).detach()
-    if type(parts[0]) in _ATOMS:
-        own = torch.tensor(parts, dtype=column.dtype)
-        if (values := _rows(own)) == _rows(column):
-            yield values
-        return
-    tensors = list(map(_as_tensor, parts))
-    if tensors[0].ndim != column.ndim - 1:
-        column, tensors = column.reshape(len(parts), -1), [x.reshape(-1) for x in tensors]
+        values = list(map(_identity, parts))
+        return values if values == list(map(_identity, column)) else None
+    _shape(parts[0])  # Most parts are no arrays, and this raises for them.
+    shapes = set(map(_shape, parts))
+    if is_reshaped := any(len(shape) != column.ndim - 1 for shape in shapes):
+        column, shapes = _flat(column, len(parts)), {(math.prod(shape),) for shape in shapes}
     # Padding and truncation leave what all have in common, at the start or at the end.
-    sizes = list(map(min, zip(column.shape[1:], *(x.shape for x in tensors), strict=True)))
+    sizes = tuple(map(min, zip(column.shape[1:], *shapes, strict=True)))
     grid = [(n, math.ceil(n / _MOST_VALUES ** (1 / len(sizes)))) for n in sizes]
+    is_whole = shapes == {sizes} and all(k == 1 for _, k in grid)
     for corner in ([slice(0, n, k) for n, k in grid], [slice(-n, None, k) for n, k in grid]):
-        own = torch.stack([x[tuple(corner)] for x in tensors]).to(column.dtype)
-        if (values := _rows(own)) == _rows(column[:, *corner]):
-            yield values
-            return
+        for count in (1, len(parts)):  # The first example alone rules out most columns.
+            own, theirs = parts[:count], _stacked([column[:count, *corner]])[0]
+            if not is_whole:
+                own = [_cut(_flat(part) if is_reshaped else part, corner) for part in own]
+            stacked = _stacked(own)
+            if stacked.is_complex() != theirs.is_complex():  # Converting it would warn.
+                return None
+            if (values := _rows(stacked.to(theirs.dtype))) != _rows(theirs):
+                break
+        else:
+            return values
+    return None
 
 
-def _nodes(node: Any, depth: int = _DEPTH) -> Iterator[Any]:
-    yield node
-    if depth and not isinstance(node, (Tensor, np.ndarray, *_ATOMS)):
-        children = trees.children_of(node)
-        if children is None:
-            children = list(getattr(node, "__dict__", {}).values())
-        elif type(node) is list and children and type(children[0]) is int is type(children[-1]):
-            return  # These are one sequence's tokens, and no parts of their own.
-        for child in children:
-            yield from _nodes(child, depth - 1)
+def _nodes(roots: Sequence[Any]) -> list[Sequence[Any]]:
+    """Each part that all the roots have, the outermost first."""
+    nodes = [roots]
+    for parts in nodes:
+        if len(nodes) < _MOST_NODES and _children(parts[0]):
+            nodes += zip(*map(_children, parts), strict=False)
+    return nodes
+
+
+def _children(node: Any) -> Sequence[Any]:
+    """Only what is stored. A mapping of the user's own may load or augment when it is read."""
+    if isinstance(node, _LEAVES):
+        return ()
+    if isinstance(node, list | tuple):
+        # Such are tokens or words, which are no parts of their own.
+        is_sequence = len(node) > _MOST_FIELDS and type(node[0]) is type(node[-1]) in _ATOMS
+        return () if is_sequence else node[:_MOST_CHILDREN]
+    if not isinstance(node, dict):
+        fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+        node = {x.name: getattr(node, x.name) for x in fields} or getattr(node, "__dict__", {})
+    return list(itertools.islice(dict.values(node), _MOST_CHILDREN))
 
 
 def _length(node: Any) -> int | None:
@@ -117,22 +137,43 @@ def _length(node: Any) -> int | None:
     return len(node) if isinstance(node, list | tuple) else None
 
 
-def _cost(parts: tuple[Any, ...]) -> float:
-    if isinstance(parts[0], Tensor | np.ndarray):
-        return math.prod(parts[0].shape)
-    return 0 if type(parts[0]) in _ATOMS else math.inf
+def _cost(parts: Sequence[Any]) -> float:
+    with suppress(TypeError, RuntimeError):
+        return math.prod(_shape(parts[0]))
+    return 0 if isinstance(parts[0], _ATOMS) else math.inf
 
 
 def _identity(value: Any) -> Any:
     return value if type(value) in _ATOMS else (id(value),)
 
 
-def _as_tensor(value: Any) -> Tensor:
+def _shape(value: Any) -> tuple[int, ...]:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.shape
+    if isinstance(value, _NUMBERS):
+        return ()
+    if isinstance(value, list | tuple) and value and isinstance(value[0], _NUMBERS):
+        return (len(value),)
+    raise TypeError
+
+
+def _flat(value: Any, *rows: int) -> Any:
+    """It raises where it would have to copy."""
     if isinstance(value, Tensor):
-        return value
-    if isinstance(value, list | tuple) and value and type(value[0]) not in _ATOMS:
-        raise TypeError
-    return torch.from_numpy(np.array(value))
+        return value.view(*rows, -1)
+    if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
+        raise ValueError
+    return value if isinstance(value, list | tuple) else np.reshape(value, (*rows, -1))
+
+
+def _cut(value: Any, corner: list[slice]) -> Any:
+    return value[corner[0] if isinstance(value, list | tuple) else tuple(corner)]
+
+
+def _stacked(values: Sequence[Any]) -> Tensor:
+    if isinstance(values[0], Tensor):
+        return torch.stack(list(values))
+    return torch.from_numpy(np.array(values, order="C"))
 
 
 def _rows(tensor: Tensor) -> list[bytes]:

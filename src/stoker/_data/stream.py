@@ -1,6 +1,5 @@
 """The user's data as one stream of batches that can stop anywhere and go on."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
@@ -49,6 +48,13 @@ def _choose_source(data: Any, shard: BatchShard | None, options: ReadOptions) ->
     if owner is not None:
         source.kind = StatefulSource.kind  # Earlier runs on such data have recorded that kind.
     return source
+
+
+def _copied(indices: Any) -> Any:
+    """A sampler may reuse its list or array. It may also give a generator, which has no copy."""
+    if hasattr(indices, "tolist"):
+        return indices.tolist()
+    return indices.copy() if isinstance(indices, list) else indices
 
 
 class EpochState(Protocol):
@@ -150,8 +156,8 @@ class DataStream:
                 self._peeked, self._owes_end = END, True
                 break
             (padding if self.is_padding else own).append(batch)
-            # A sampler may reuse its list.
-            self._group += [x._replace(indices=copy.copy(x.indices)) for x in self._last_drawn()]
+            for indices, places in self._last_drawn():
+                self._group.append(Drawn(_copied(indices), places))
         return own or padding, not own
 
     def drawn(self) -> list[Drawn]:

@@ -75,7 +75,8 @@ def large_steps(patient: Patient, evidence: Evidence) -> str | None:
     if patient.index.is_adversarial or not _is_slow(curve):
         return None
     if _has_overshot(curve) and curve.level > curve.first / 2:
-        return f"the loss first rose from {curve.first:.3g}, and is still at {curve.level:.3g}"
+        rise = f"from {curve.first:.3g} to {max(curve.means):.3g}"
+        return f"the loss overshot, {rise}, and has levelled off at {curve.level:.3g}"
     groups = [group for each in patient.index.optimizers for group in each.param_groups]
     # Adam and its kin move each weight by about the rate, whatever its gradient.
     if evidence.initial and any("eps" in group for group in groups):
