@@ -123,6 +123,20 @@ def test_a_doubtful_result_comes_with_its_reason():
     assert len(found.plot().data) == 2
 
 
+def test_neither_a_corrupt_batch_nor_too_high_a_start_passes_for_the_curve():
+    data = list(toys.loader(960, 32))
+    corrupt = [*data[:15], (data[0][0] * math.nan, data[0][1]), *data[15:]]
+    found = find_lr(algorithm := plain(on_nonfinite="skip"), corrupt, steps=30)
+    assert found.losses[:20] == pytest.approx(by_hand(found.rates, data)[:20], rel=1e-4)
+    assert toys.same_weights(algorithm.model, plain().model)
+    with pytest.warns(StokerWarning, match="had not risen before.*corrupt batch"):
+        find_lr(plain(), corrupt, steps=20)
+    losses = np.array([1.0, *np.geomspace(1e4, 10, 29)])
+    found = RangeTest(np.geomspace(1, 100, 30), losses)
+    assert found.suggestion is None
+    assert "was 1e+04 at a rate of 1.2 already" in found.doubt
+
+
 def test_what_it_cannot_do_is_refused_with_the_cause(tmp_path):
     writes = plain()
     writes.model.register_forward_hook(lambda *_: (tmp_path / "note").touch())

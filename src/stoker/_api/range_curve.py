@@ -35,15 +35,24 @@ class RangeTest:
         self.doubt: str | None = None
         finite = losses[np.isfinite(losses)]  # Only the last can be otherwise.
         self._smoothed = _smoothed(finite)
-        if len(finite) <= _BASELINE:
+        # Only the first loss is from before an update. A fall after a blow-up is no learning.
+        if len(finite) <= _BASELINE or self._smoothed.min() > finite[0] + abs(finite[0]):
+            worst = int(losses[: _BASELINE + 1].argmax() if len(finite) > _BASELINE else -1)
             self.doubt = (
-                f"The loss was {losses[-1]:.3g} at a rate of {rates[-1]:.2g} already, so find_lr "
-                "has no suggestion. Lower `start`, or call examine() to look for another cause."
+                f"The loss was {losses[worst]:.3g} at a rate of {rates[worst]:.2g} already, so "
+                "find_lr has no suggestion. Lower `start`, or call examine() to look for another "
+                "cause."
             )
             return
+        if len(finite) < len(losses) and finite[-1] <= finite[:_BASELINE].max():
+            self.doubt = (
+                f"The loss was {losses[-1]:.3g} at a rate of {rates[-1]:.2g}, though it had not "
+                "risen before, so find_lr may have stopped too early. Look for a corrupt batch, "
+                "or pass on_nonfinite='skip'."
+            )
         lowest = int(self._smoothed.argmin())
         if finite[:_BASELINE].mean() - self._smoothed[lowest] <= _NOISE_LEVELS * _noise(finite):
-            self.doubt = (
+            self.doubt = self.doubt or (
                 f"The loss did not fall at any rate from {rates[0]:.2g} to {rates[-1]:.2g}, beyond "
                 "the noise between batches, so find_lr has no suggestion. Give it more `steps` or "
                 "larger batches, or call examine() to see if the model can learn."

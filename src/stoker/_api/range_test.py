@@ -25,6 +25,7 @@ from stoker.doctor._patient import Patient
 from stoker.doctor._sampling import copy_loader, rewound
 
 _FEWEST_STEPS = 20
+_MOST_SKIPPED = 3  # More NaNs in a row are the rate's fault, and not the batches'.
 
 
 def find_lr(
@@ -114,15 +115,21 @@ def _train(patient: Patient, rates: Iterable[float], group: int, parts: int) -> 
     require_whole([patient.model])
     # A step of the user's own takes a list of batches only if it was written for `accumulate`.
     takes_lists = type(algorithm).process_batch is GradientDescent.process_batch
+    skips = updater_to_fork(patient).on_nonfinite == "skip"
     with rewound(patient.train), forked(patient, whole_batches=True) as fork:
+        fork.updater.on_nonfinite = "skip" if skips else "ignore"
         shares = rates_for(fork.updater, 1.0)
         size = group if takes_lists else fork.updater.accumulate
-        for rate, batch in zip(rates, _steps(patient, size), strict=False):
+        batches = _steps(patient, size)
+        for rate in rates:
             for settings, share in zip(fork.groups, shares, strict=True):
                 settings["lr"] = float(rate) * share
-            if takes_lists and parts > 1:
-                batch = _in_parts(algorithm, batch, parts)
-            losses.append(fork.step(batch))
+            for batch in itertools.islice(batches, 1 + _MOST_SKIPPED if skips else 1):
+                is_cut = takes_lists and parts > 1
+                loss = fork.step(_in_parts(algorithm, batch, parts) if is_cut else batch)
+                if math.isfinite(loss):
+                    break
+            losses.append(loss)
             if has_diverged(losses):
                 break
     return losses
