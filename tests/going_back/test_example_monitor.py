@@ -1,9 +1,11 @@
 """`ExampleMonitor`, against losses that the model notes by the indices in its inputs."""
 
+import collections
 import json
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from going_back.named_examples import (
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import launching
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
@@ -39,7 +41,7 @@ import stoker
 from stoker import GradientDescent, Pipeline, StokerWarning, fit, open_run
 from stoker._cli.commands import app
 from stoker._compat import compiler
-from stoker._data.collating import fetch_checked
+from stoker._data.collating import confirmed_places, fetch_checked
 from stoker._log.history import reader_of
 from stoker._reports.examples import hardest_rows
 from stoker.evaluation import (
@@ -197,6 +199,53 @@ def test_a_padding_collate_is_confirmed_only_if_it_keeps_the_order(order, side, 
     assert fetch_checked(samples, collate, False, list(range(6)))[1] == range(6)
 
 
+class Lazy(collections.UserDict):
+    """Like an example that loads or augments when it is read."""
+
+    reads = 0
+
+    def __getitem__(self, key):
+        Lazy.reads += 1
+        return super().__getitem__(key)
+
+    def __array__(self, *_, **__):
+        return self["x"].numpy()
+
+
+def test_checking_a_collate_fn_reads_no_example_again_and_copies_nothing_large():
+    def collate(samples):
+        return torch.stack([sample["x"] for sample in samples])
+
+    names, huge = [str(n) for n in range(10**5)], np.broadcast_to(np.float32(0), (10**7,))
+    samples = [Lazy(names=names, huge=huge, x=x) for x in DATA.inputs[:4]]
+    tracemalloc.start()
+    _, places = fetch_checked(samples, collate, False, range(4))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (places, Lazy.reads) == (range(4), 4)
+    assert peak < 10**6
+
+
+@pytest.mark.parametrize(
+    "convert", [lambda x: x[None], Tensor.numpy, Tensor.tolist, lambda x: x.numpy()[None]]
+)
+@pytest.mark.parametrize("lengths", [(7, 7, 7), (7, 3, 5), (9000, 9000, 9000)])
+def test_arrays_and_lists_are_found_in_the_batch(convert, lengths):
+    rows = [torch.arange(length) + 0.5 * place for place, length in enumerate(lengths)]
+    for order in ([0, 1, 2], [0, 2, 1]):
+        batch = pad_sequence([rows[place] for place in order], True).double()
+        for form in (batch, batch.numpy(), batch[:, None]):
+            places = confirmed_places(list(map(convert, rows)), form, [4, 5, 6])
+            assert bool(places) == (order == [0, 1, 2])
+
+
+def test_a_batch_sampler_may_give_generators():
+    batches = [(n for n in range(start, start + 6)) for start in (0, 6)]
+    loader = DataLoader(DATA, batch_sampler=batches)
+    log = fit(descent(nn.Linear(5, 3), accumulate=2), loader, epochs=1, doctor=False)
+    assert log.status["iterations_done"] == 1
+
+
 class Tokens(nn.Embedding):
     def forward(self, input_ids):
         return super().forward(input_ids)
@@ -294,6 +343,23 @@ def test_it_changes_no_weight_and_resumes_exactly(tmp_path):
         train(Checkpoint(every_n_batches=47), Crash(125), run_dir=tmp_path)
     _, resumed = train(Checkpoint(every_n_batches=47), Crash(-1), run_dir=tmp_path)
     assert by_index(resumed) == by_index(whole) == by_index(open_run(tmp_path))
+
+
+def test_a_fork_has_the_losses_up_to_its_step_and_none_from_later(tmp_path):
+    def train(name, *extensions, step=None, epochs=2):
+        torch.manual_seed(0)
+        algorithm, loader = descent(nn.Linear(5, 3)), DataLoader(DATA, 10, shuffle=True)
+        options = {"run_dir": tmp_path / name, "fork": step and (tmp_path / "a", step)}
+        return fit(algorithm, loader, epochs=epochs, extensions=extensions, doctor=False, **options)
+
+    parent = by_index(train("a", ExampleMonitor()))
+    assert by_index(train("same", ExampleMonitor(), step=9)) == parent
+    assert len(by_index(train("afresh", ExampleMonitor(name="since"), step=9))) == 30
+    with pytest.raises(KeyError, match="ExampleMonitor"):
+        train("without", step=9).hardest_examples(1)
+    assert by_index(train("end", step=12, epochs=3)) == parent
+    shown = CliRunner().invoke(app, ["show", str(tmp_path / "end")]).output
+    assert "Hardest examples, up to step 12" in shown
 
 
 def test_a_wrong_label_is_shown_first_without_torch(tmp_path):

@@ -14,6 +14,7 @@ from stoker._cli.plot import Mark, Trace, plot
 from stoker._cli.profile import print_profile
 from stoker._cli.terminal import Column, text
 from stoker._reports.downsample import downsample
+from stoker._reports.examples import examples_title
 from stoker._reports.summary import (
     Summary,
     resumes,
@@ -46,7 +47,7 @@ def print_run(run: Summary, reader: RunReader) -> None:
             _section(console, "Media")
             print_media(console, reader, media)
         if run["hardest_examples"]:
-            _section(console, "Hardest examples")
+            _section(console, examples_title(reader))
             print_examples(console, run["hardest_examples"])
         _print_time(console, run["time"])
         if run["profiler"]:

@@ -36,21 +36,15 @@ def to_entries(step: int, losses: "NDArray[Any]", classes: "NDArray[Any] | None"
     return {LOSSES_ENTRY: text, SUMMARY_ENTRY: summary}
 
 
-def summary_of(reader: RunReader) -> dict[str, Any] | None:
-    """A history that has been rewound may still hold that of a later step, which does not count."""
-    summary = reader.entry(SUMMARY_ENTRY)
-    return summary if summary and summary["step"] <= reader.status()["iterations_done"] else None
-
-
 def hardest_examples(reader: RunReader, count: int) -> HardestExamples:
     import numpy as np
 
-    if not summary_of(reader):
+    if (text := reader.entry(LOSSES_ENTRY)) is None:
         raise MissingKeyError(
             "The run has no losses of single examples. Train with extensions=[ExampleMonitor()], "
             "which writes them when an epoch or the run ends."
         )
-    return _worst(np.frombuffer(base64.b64decode(reader.entry(LOSSES_ENTRY)), "<f4"), count)
+    return _worst(np.frombuffer(base64.b64decode(text), "<f4"), count)
 
 
 def _worst(losses: "NDArray[Any]", count: int) -> HardestExamples:

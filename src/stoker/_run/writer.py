@@ -13,6 +13,7 @@ from stoker._errors import InvalidTypeError, RunFolderError, warn
 from stoker._media.base import Media
 from stoker._run.claim import LostFolderError
 from stoker._run.database import Database
+from stoker._run.examples import LOSSES_ENTRY, SUMMARY_ENTRY
 from stoker._run.findings import Finding
 from stoker._run.media_files import MediaFiles
 from stoker._run.outage import FailedWriteError
@@ -156,6 +157,9 @@ class RunWriter:
         """Forget all that came after `step`, whose row is open again with the values `row`."""
         of_any_key = "key_id IN (SELECT id FROM keys)"
         with self.lock:
+            if (examples := self.stored_entry(SUMMARY_ENTRY)) and examples["step"] > step:
+                self.delete_entry(SUMMARY_ENTRY)
+                self.delete_entry(LOSSES_ENTRY)
             self._write(f"DELETE FROM points WHERE {of_any_key} AND step >= ?", step)
             self._write("DELETE FROM clock WHERE step > ?", step)
             self._write("DELETE FROM epochs WHERE epoch > ?", epochs)

@@ -89,7 +89,7 @@ class ExampleMonitor(TrainingExtension):
         self._is_proven = self._has_warned = False
 
     def on_resumption(self) -> None:
-        self._publish()  # The history may be ahead of the checkpoint.
+        self._publish()  # The history has dropped any losses from after the checkpoint.
 
     def after_batch(self, batch: Any) -> None:
         loop, problem = self.main_loop, None
