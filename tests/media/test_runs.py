@@ -258,6 +258,18 @@ def test_a_matrix_metric_is_one_matrix_and_all_kinds_reach_tensorboard(tmp_path,
     assert events.Tensors("table")[-1].tensor_proto.string_val[-1].startswith(b"&lt;b&gt;&#42;")
 
 
+def test_a_run_that_has_lost_its_files_still_resumes_with_tensorboard(tmp_path):
+    def fail(loop, _):
+        assert loop.progress.step != 5
+
+    with pytest.raises(AssertionError):
+        train(tmp_path, TensorBoard(), toys.on(after_batch=fail))
+    shutil.rmtree(tmp_path / "media")
+    with pytest.warns(stoker.StokerWarning, match="TensorBoard does not get"):
+        log = train(tmp_path, TensorBoard(), toys.on(), epochs=2)
+    assert log.status["state"] == "finished"
+
+
 def test_the_first_release_opens_a_run_with_media(unbroken):
     code = """
 import stoker, sys

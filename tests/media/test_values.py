@@ -95,6 +95,12 @@ def test_every_form_of_a_table_gives_the_same():
     assert table == Table([{"text": "a", "n": 1}, {"n": 2, "text": "b"}])
     assert (table.columns, table.data.tolist()) == (["text", "n"], [["a", 1], ["b", 2]])
     assert Table([], columns=["a"]).data.shape == (0, 1)
+    assert table == Table(table.data, columns=pandas.Index(["text", "n"]))
+
+
+def test_a_matrix_keeps_a_data_frame_s_labels():
+    matrix = Matrix(pandas.crosstab(pandas.Series(["b", "a"]), pandas.Series(["x", "y"])))
+    assert matrix == Matrix([[0, 1], [1, 0]], labels=["a", "b"], column_labels=["x", "y"])
 
 
 @pytest.mark.parametrize(
@@ -122,6 +128,8 @@ def test_every_form_of_a_table_gives_the_same():
         (lambda: Histogram([1.0], bins=1000), "at most 512"),
         (lambda: Matrix(torch.rand(2, 2, 2)), "two dimensions"),
         (lambda: Matrix(torch.rand(2, 2), labels=["a"]), "1 names.*2 rows"),
+        (lambda: Matrix(torch.rand(2, 2), labels={"cat": 1, "dog": 0}), "in order"),
+        (lambda: Table([[1, 2]], columns={"a", "b"}), "in order"),
         (lambda: Matrix(torch.zeros(1025, 1024)), "at most 1,048,576"),
         (lambda: Table([[1, 2], [3]]), "row 1 has 1 cells"),
         (lambda: Table(["text"]), "row 0 is a str"),

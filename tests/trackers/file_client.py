@@ -15,6 +15,10 @@ class FileClient(Client):
         self.write("open", [run.config, run.origin, os.getpid()])
         return f"{self.file} {run.id}"
 
+    def lacks_from(self):
+        lost = self.file.with_name("lost")
+        return int(lost.read_text()) if lost.exists() else None
+
     def log(self, rows):
         self.write("log", rows)
 

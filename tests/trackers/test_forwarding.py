@@ -1,11 +1,13 @@
 """What both trackers share: which rows are sent when, through kills, rollbacks and outages."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import forking
@@ -149,6 +151,35 @@ def test_after_a_rollback_the_latest_point_of_each_step_is_the_historys(got):
     assert got.points("own") == [(n, 0) for n in range(1, 8)] + [(n, 1) for n in range(6, 13)]
     assert dict(got.points("own")) == toys.points(log, "own")
     assert got.points("batch/loss") == exact(1, 12)
+
+
+def test_rows_that_the_client_took_and_lost_are_sent_again(got):
+    loop(got).run(steps=6)
+    (lost := got.file.with_name("lost")).write_text("4")
+    loop(got).run(steps=8)
+    lost.unlink()
+    loop(got).run(steps=9)
+    assert got.points("batch/loss") == exact(1, 6) + exact(4, 9)
+
+
+def test_a_worker_that_is_forked_as_the_client_starts_does_not_hold_it_up(got, monkeypatch):
+    def slow_start(*arguments):
+        is_starting.set()
+        time.sleep(0.2)
+        return start(*arguments)
+
+    def fork_worker(loop):
+        assert is_starting.wait(60)
+        worker.start()
+        sent_before(loop, got)
+
+    is_starting, start = threading.Event(), subprocess._fork_exec
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+    monkeypatch.setattr(subprocess, "_fork_exec", slow_start)
+    ends = toys.on(on_error=lambda *_: worker.kill(), after_training=lambda _: worker.kill())
+    loop(got, at(2, fork_worker), ends, run_dir=None).run(steps=2)
+    worker.join()
+    assert got.points("batch/loss") == exact(1, 2)
 
 
 def test_a_fork_gets_a_run_of_its_own_and_keeps_it_and_a_replay_sends_nothing(got):

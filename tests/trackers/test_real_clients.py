@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import struct
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ import toys
 from interruptions import Send, run_until_stopped
 
 from stoker import Finding, MainLoop, StokerWarning
+from stoker._trackers.client import RunInfo
+from stoker._trackers.process import ClientProcess, TrackerError
 from stoker.extensions import Checkpoint, MLflow, WandB
 from stoker.media import Audio, Histogram, Image, Matrix, Table
 
@@ -28,6 +31,8 @@ VALUES = {
     "table": Table([{"prompt": "hi", "score": 1}, {"prompt": None, "score": "x"}]),
     "text": "hello",
     "top@5": math.nan,
+    "batch/loss/nll": 7,
+    "own/part": 8,
 }
 
 
@@ -61,11 +66,13 @@ def address(port):
     return f"http://127.0.0.1:{port.getsockname()[1]}"
 
 
-def train_in_two_turns(make_tracker):
+def train_in_two_turns(make_tracker, **more_values):
     def write(loop, _):
         if loop.progress.step == 2:
-            loop.log.current_row.update(VALUES)
+            loop.log.current_row.update(VALUES | more_values)
             loop.log.add_finding(Finding("own", "warning", None, 2, "Seen.", "None."))
+        if loop.progress.step == 5:
+            loop.log.current_row.update({"batch/loss/nll": 9, "own": 10})
 
     def loop(rate, *more, **options):
         extensions = [toys.on(after_batch=write), Checkpoint(), make_tracker(), *more]
@@ -97,7 +104,11 @@ def as_dict(items):
 
 
 def test_wandb_gets_everything_in_one_run(tmp_path):
-    train_in_two_turns(lambda: WandB("digits", mode="offline", tags=["t"], timeout=120))
+    with pytest.warns(StokerWarning, match="could not send 'long.*sends the rest"):
+        train_in_two_turns(
+            lambda: WandB("digits", mode="offline", tags=["t"], timeout=120),
+            **{"long" * 40: VALUES["table"]},
+        )
     first, second = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     records = [*records_in(first), *records_in(second)]
     runs = [record.run for record in records if record.HasField("run")]
@@ -139,6 +150,8 @@ def test_mlflow_gets_everything_in_one_run(tmp_path):
     points = [line.split()[1:] for line in read("metrics/batch/loss").splitlines()]
     assert points == [[f"{n}.0", f"{n}"] for n in range(1, 6)]
     assert read("metrics/top_5_*").split()[1:] == ["nan", "2"]
+    assert read("metrics/batch/loss.nll").split()[1::3] == ["7.0", "9.0"]
+    assert [read(f"metrics/own{x}").split()[1] for x in ("/part", ".value")] == ["8.0", "10.0"]
     assert "name: digits" in (run.parent / "meta.yaml").read_text()
     assert "status: 3" in read("meta.yaml")  # That is FINISHED.
     names = ("params/net.depth", "params/rate", "tags/stoker.changed.rate", "tags/t")
@@ -152,6 +165,16 @@ def test_mlflow_gets_everything_in_one_run(tmp_path):
     )
     assert json.loads(read("artifacts/media/matrix/*"))["data"] == [[1, 2], [3, 4]]
     assert json.loads(read("artifacts/findings.json"))["findings"][0]["code"] == "own"
+
+
+def test_a_file_that_meets_an_outage_of_mlflow_does_not_count_as_refused(tmp_path):
+    options = dict.fromkeys(("experiment", "run_name")) | {"tags": {}}
+    with closing(ClientProcess("stoker._trackers.mlflow_client:MLflowClient")) as client:
+        run, store = RunInfo("a", None, {}, None, None, None), tmp_path / "store"
+        client.call("open", run, options | {"tracking_uri": store.as_uri()})
+        store.rename("away")
+        with pytest.raises(TrackerError):
+            client.call("log", [(1, {"text": "hello"})])
 
 
 def test_silent_servers_hold_up_neither_training_nor_its_end(port):

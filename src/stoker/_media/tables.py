@@ -21,7 +21,7 @@ class Matrix(Media):
     Its `data` is float64, and may hold NaN.
 
     Args:
-        data: a tensor, an array or a list of lists.
+        data: a tensor, an array, a list of lists, or a pandas `DataFrame` with its labels.
         labels: the rows' names, and in a square matrix the columns' too.
         column_labels: the columns' names, where they differ from the rows'.
     """
@@ -43,6 +43,9 @@ class Matrix(Media):
                 "each matrix under a key of its own."
             )
         height, width = array.shape
+        if hasattr(data, "itertuples") and labels is None:
+            labels = data.index
+            column_labels = data.columns if column_labels is None else column_labels
         rows = _names("labels", labels, height, "rows")
         if column_labels is None and height == width:
             column_labels = rows
@@ -87,10 +90,9 @@ class Table(Media):
         own, rows = _rows_of(data)
         if own is not None and columns is not None:
             raise InvalidValueError("This Table's data names its columns, so leave columns= out.")
-        if own is not None or (columns is not None and not isinstance(columns, str)):
-            columns = list(columns or ()) if own is None else own
-        width = len(rows[0]) if rows else len(list(columns or ()))
-        headings = _names("columns", columns, width, "columns")
+        names = own if columns is None else _listed("columns", columns)
+        width = len(rows[0] if rows else names or ())
+        headings = _names("columns", names, width, "columns")
         if len(rows) * width > _MAX_TABLE_CELLS:
             raise InvalidValueError(
                 f"A Table has at most {_MAX_TABLE_CELLS:,} cells, not {len(rows) * width:,}. Log "
@@ -123,10 +125,15 @@ def _to_json(parts: dict[str, Any]) -> bytes:
     return json.dumps(parts | {"data": parts["data"].tolist()}, separators=(",", ":")).encode()
 
 
+def _listed(argument: str, names: Any) -> list[Any]:
+    # A set has no order, and a dict may go from number to name or back: any guess could mislabel.
+    if isinstance(names, str | set | frozenset | Mapping) or not isinstance(names, Iterable):
+        raise InvalidTypeError(f"{argument} is a list of names, in order, not {names!r:.60}.")
+    return list(_plain(names))
+
+
 def _names(argument: str, names: Any, count: int, of: str) -> list[str]:
-    if isinstance(names, str) or not isinstance(names, Iterable | None):
-        raise InvalidTypeError(f"{argument} is a list of names, not {names!r:.60}.")
-    listed = list(map(str, range(count) if names is None else _plain(names)))
+    listed = list(map(str, range(count) if names is None else _listed(argument, names)))
     if len(listed) != count:
         raise InvalidValueError(f"{argument} has {len(listed)} names, but there are {count} {of}.")
     _require_short(listed)

@@ -38,6 +38,10 @@ class Client(ABC):
     def open(self, run: RunInfo, options: dict[str, Any]) -> str:
         """Find or make the tracker's run. The result tells it from all others."""
 
+    def lacks_from(self) -> int | None:
+        """After `open`: a step from which the tracker has no rows, whatever it has been sent."""
+        return None
+
     @abstractmethod
     def log(self, rows: Rows) -> None:
         """Steps may come again, with other values."""

@@ -104,6 +104,8 @@ class Forwarder:
                 return
             self._process = ClientProcess(self._destination.client)
         ledger = Ledger(self._folder, self._call("open", self._run, self._destination.options))
+        if (step := self._call("lacks_from")) is not None:
+            ledger.forget(step)
         sent_findings = None
         while True:
             state = self._final_state  # It is read first, so that this pass has the last rows.

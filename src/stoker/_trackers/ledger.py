@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-# A record is a step, a group of its keys and their checksum, or else a step and one of two marks.
+# A record is a step, a group of its keys and their checksum, or a step and one of three marks.
 _RECORD = struct.Struct("<qII")
-_SENT_BEFORE, _WENT_BACK = 0, 1
+_SENT_BEFORE, _WENT_BACK, _LOST = 0, 1, 4  # A group's number has the bit 2.
 _SUFFIX = ".sent"
 
 Record = tuple[int, int, int]
@@ -28,15 +28,24 @@ class Ledger:
         self._file = folder / f"{name}{_SUFFIX}"
         self.next_step = 0
         for step, group, _ in self._records():
-            if group == _SENT_BEFORE or (group == _WENT_BACK and step < self.next_step):
+            if group == _SENT_BEFORE or (group in (_WENT_BACK, _LOST) and step < self.next_step):
                 self.next_step = step
         self.go_back(self.next_step)
 
     def go_back(self, step: int) -> None:
         """The rows from `step` on may have changed."""
         self.next_step = min(self.next_step, step)
-        later = (record for record in self._records() if record[0] >= self.next_step)
-        self._ahead = {(step, group): checksum for step, group, checksum in later}
+        self._ahead: dict[tuple[int, int], int] = {}
+        for at, group, checksum in self._records():
+            if group == _LOST:
+                self._ahead = {key: x for key, x in self._ahead.items() if key[0] < at}
+            elif at >= self.next_step:
+                self._ahead[at, group] = checksum
+
+    def forget(self, step: int) -> None:
+        """The rows from `step` on have not arrived, so they are sent again even if unchanged."""
+        _append(self._file, [(step, _LOST, 0)])
+        self.go_back(step)
 
     def news(self, step: int, row: Mapping[str, Any]) -> tuple[dict[str, Any], list[Record]]:
         """The part of a row that the tracker lacks, and what to `note` once it has that.

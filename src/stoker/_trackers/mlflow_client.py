@@ -1,13 +1,13 @@
 """MLflow."""
 
-import functools
 import os
 import re
 import tempfile
 import time
 import zlib
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import mlflow
@@ -38,7 +38,7 @@ class MLflowClient(Client):
         found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{run.id}'", max_results=1)
         name = options["run_name"] or run.name
         own = found[0] if found else client.create_run(experiment, None, {_ID_TAG: run.id}, name)
-        self._id = own.info.run_id
+        self._id, self._metrics = own.info.run_id, _MetricNames(own.data.metrics)
         client.update_run(self._id, "RUNNING")
 
         tags = {"mlflow.source.name": run.script, "mlflow.source.git.commit": run.commit}
@@ -62,13 +62,14 @@ class MLflowClient(Client):
         for step, row in rows:
             for key, value in with_matrices(row).items():
                 if isinstance(value, int | float):
-                    metrics.append(Metric(_name(key), float(value), now, step))
+                    metrics.append(Metric(self._metrics[key], float(value), now, step))
                 else:
                     others.append((step, key, value))
-        self._client.log_batch(self._id, metrics, synchronous=True)
         for step, key, value in others:
             with self.optional(repr(key)):
                 self._log_files(step, _name(key), value)
+        self._require_server()
+        self._client.log_batch(self._id, metrics, synchronous=True)
 
     def set_findings(self, findings: list[dict[str, Any]]) -> None:
         counts = Counter(finding["severity"] for finding in findings)
@@ -76,9 +77,15 @@ class MLflowClient(Client):
         self._client.log_batch(self._id, tags=tags, synchronous=True)
         with self.optional("the findings"):
             self._client.log_dict(self._id, {"findings": findings}, "findings.json")
+        self._require_server()
 
     def close(self, state: str) -> None:
         self._client.set_terminated(self._id, _STATUSES.get(state, "FAILED"))
+
+    def _require_server(self) -> None:
+        """A file that met an outage was not refused, and must be sent again."""
+        if self.refusals:
+            self._client.get_run(self._id)
 
     def _log_files(self, step: int, name: str, value: Any) -> None:
         files = {}
@@ -94,7 +101,31 @@ class MLflowClient(Client):
                 self._client.log_artifact(self._id, str(file), f"media/{name}")
 
 
-@functools.lru_cache(4096)
+class _MetricNames(dict[str, str]):
+    """A store of files cannot hold `batch/loss` as both a file and the folder of `batch/loss/nll`.
+
+    So the later of the two gets a dot. The names that the run has keep that choice after a resume.
+    """
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._files: set[str] = set()
+        self._folders: set[str] = set()
+        for name in taken:
+            self._take(name)
+
+    def __missing__(self, key: str) -> str:
+        name, *parts = _name(key).split("/")
+        for part in parts:
+            name += f"{'.' if name in self._files else '/'}{part}"
+        self[key] = name = f"{name}.value" if name in self._folders else name
+        self._take(name)
+        return name
+
+    def _take(self, name: str) -> None:
+        self._files.add(name)
+        self._folders.update(map(str, PurePosixPath(name).parents))
+
+
 def _name(key: str) -> str:
     """MLflow takes only some characters, and uses a name as a path. No two keys get one name."""
     parts = (re.sub(r"[^\w. -]|^\.|^$", "_", part, flags=re.ASCII) for part in key.split("/"))

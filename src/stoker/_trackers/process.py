@@ -18,6 +18,15 @@ from typing import Any
 _ORPHAN_SECONDS = 10  # After a kill of the run, the client has so long to finish.
 _LOGIN = re.compile(r"(?<=://)[^\s/]+(?=@)")
 
+# A loader's worker that is forked during `Popen` inherits the pipe whose end that waits for.
+_starting = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_starting.acquire,
+        after_in_parent=_starting.release,
+        after_in_child=_starting.release,
+    )
+
 
 class TrackerError(Exception):
     pass
@@ -28,13 +37,14 @@ class ClientProcess:
 
     def __init__(self, client: str) -> None:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, client],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environment,
-            start_new_session=True,  # Ctrl-C must leave it to send the last rows.
-        )
+        with _starting:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, client],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=environment,
+                start_new_session=True,  # Ctrl-C must leave it to send the last rows.
+            )
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, list[str]]:
         """The result and the refusals. It waits for as long as the client does, or until `kill`."""

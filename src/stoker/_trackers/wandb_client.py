@@ -37,15 +37,19 @@ class WandBClient(Client):
         self._next_step = self._run.step
         return f"wandb {self._run.disabled} {self._run.project}/{self._run.id}"
 
+    def lacks_from(self) -> int | None:
+        """W&B's client uploads in the background, so a kill of it loses rows that it had taken."""
+        return self._next_step if self._run.settings.mode == "online" else None
+
     def log(self, rows: Rows) -> None:
         with tempfile.TemporaryDirectory() as folder:  # W&B copies a file when it is logged.
             for step, row in rows:
-                values = {}
-                for index, (key, value) in enumerate(with_matrices(row).items()):
-                    with self.optional(repr(key)):
-                        values[key] = _converted(value, f"{folder}/{step}-{index}")
                 # W&B drops a row whose own step is not new, so the charts go by another axis.
-                own_step = max(step, self._next_step)
+                own_step, values = max(step, self._next_step), with_matrices(row)
+                for index, key in enumerate([k for k, x in values.items() if isinstance(x, Media)]):
+                    with self.optional(repr(key)):
+                        media = _converted(values.pop(key), f"{folder}/{step}-{index}")
+                        self._run.log({key: media, _AXIS: step}, step=own_step, commit=False)
                 self._run.log(values | {_AXIS: step}, step=own_step, commit=True)
                 self._next_step = own_step + 1
 
@@ -59,8 +63,6 @@ class WandBClient(Client):
 
 
 def _converted(value: Any, stem: str) -> Any:
-    if not isinstance(value, Media):
-        return value
     if isinstance(value, Histogram):
         return wandb.Histogram(np_histogram=(value.data, value.edges))
     if isinstance(value, Matrix):

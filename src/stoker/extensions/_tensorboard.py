@@ -22,6 +22,7 @@ from stoker._media.base import Media
 from stoker._remote.address import SCHEME
 from stoker._run.folder import folder_path, shown
 from stoker._run.matrices import with_matrices
+from stoker._run.media_files import LostMediaError
 from stoker.extensions._tensorboard_media import to_summary
 
 _BUCKETS = 64
@@ -72,7 +73,12 @@ class TensorBoard(TrainingExtension):
         self._cut_back()
 
     def on_row(self, step: int, row: dict[str, Any]) -> None:
-        values = [_to_value(key, value) for key, value in with_matrices(row).items()]
+        values = []
+        for key, value in with_matrices(row).items():
+            try:
+                values.append(_to_value(key, value))
+            except LostMediaError as error:  # A resume reads its first row's files back.
+                warn(f"TensorBoard does not get {key!r} of step {step}. {error}")
         if self._file is not None and not os.path.exists(self._file.name):
             self._close_file()
             self._unwritten = io.BytesIO()
