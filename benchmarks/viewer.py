@@ -116,7 +116,7 @@ def time_curve(folder):
         return timed(lambda: json.load(direct.open(route)))
 
 
-def time_first_draw(root, browser):
+def time_first_draw(root, browser, view):
     """From opening the address until all three charts are painted. Server and tab are new."""
     drawn = f"""() => {{
         const plots = [...document.querySelectorAll("#curves .plot")];
@@ -129,7 +129,7 @@ def time_first_draw(root, browser):
         time.sleep(2)  # Chromium is busy for a while after it opens a window.
         with serving(root) as address:
             start = time.perf_counter()
-            page.goto(f"{address}#group=width", wait_until="commit")
+            page.goto(f"{address}#group=width{view}", wait_until="commit")
             page.wait_for_function(drawn)
             page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
             seconds = time.perf_counter() - start
@@ -143,13 +143,19 @@ def report_sweep(root):
         program = shutil.which("chromium") or shutil.which("chromium-browser")
         flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
         browser = playwright.chromium.launch(executable_path=program, args=flags)
-        draws = [time_first_draw(root, browser) for _ in range(5)]
-    print("Each first draw:", ", ".join(f"{seconds:.2f} s" for seconds in draws))
+        views = {"validation curves": "", "batch curves": "&hide=train&hide=valid"}
+        draws = {
+            what: [time_first_draw(root, browser, view) for _ in range(5)]
+            for what, view in views.items()
+        }
     start = time.perf_counter()
     read_whole(folders, "SELECT step, value FROM metrics WHERE key = 'batch/loss'")
     baseline = time.perf_counter() - start
-    what = f"{len(folders)} runs of {EPOCHS * EPOCH_STEPS:,} steps as {GROUPS} bands"
-    return report(what, statistics.median(draws), 2, baseline, "reading their losses")
+    sweep = f"{len(folders)} runs of {EPOCHS * EPOCH_STEPS:,} steps as {GROUPS} bands"
+    return [
+        report(f"{sweep}, {what}", statistics.median(each), 2, baseline, "reading their losses")
+        for what, each in draws.items()
+    ]
 
 
 def read_whole(folders, sql):
@@ -169,7 +175,7 @@ def report(what, seconds, target, baseline, of):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        met = [report_sweep(Path(scratch, "sweep"))]
+        met = report_sweep(Path(scratch, "sweep"))
         if sys.argv[1:] == ["sweep"]:
             sys.exit(0 if all(met) else 1)
         ordinary, long, many = (Path(scratch, name) for name in ("ordinary", "long", "many"))

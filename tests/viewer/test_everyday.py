@@ -193,6 +193,9 @@ def test_a_band_is_the_deviation_of_the_runs_that_have_a_value(show):
     expect(page.locator("#runs tbody tr")).to_have_count(5)
     bands, name = traces(page, "band"), "lr=0.0003 valid/loss"
     assert list(bands) == [f"lr={rate} valid/loss" for rate in RATES]
+    assert "lr=0.0003 batch/loss" not in drawn(page)
+    page.get_by_role("button", name="batch").click()
+    assert "lr=0.0003 batch/loss" in drawn(page)
     table = np.array([[*losses(RATES[0], seed), math.nan][:3] for seed in range(6)])
     mean, std = np.nanmean(table, 0), np.nanstd(table, 0, ddof=1)
     assert [y for _, y in bands[name][:6]] == pytest.approx([*mean + std, *(mean - std)[::-1]])

@@ -15,7 +15,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from stoker._errors import InvalidValueError, MissingKeyError, MissingRunError, StokerError
@@ -25,7 +25,7 @@ from stoker._run.folder import shown
 from stoker._run.reader import LAST_STEP
 from stoker._text import printable
 from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer, sample_answer
-from stoker._viewer.assets import PAGE, assets
+from stoker._viewer.assets import assets, joined_page
 from stoker._viewer.media import histograms_answer, item_answer, steps_answer
 
 _HEADERS = {
@@ -46,6 +46,7 @@ _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg
 def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
     """The page for the runs under `root`, for a server that listens on `host`."""
     files, table, runs = assets(), RunTable(root.name), find_runs(root)
+    html, script = joined_page()
     one_at_a_time = threading.Lock()
 
     def folder_of(request: Request, name: str | None = None) -> Path:
@@ -57,7 +58,7 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
 
     def asset(request: Request) -> Response:
         if file := files.get(request.path_params["name"]):
-            return FileResponse(file, media_type=_MEDIA_TYPES.get(file.suffix))
+            return Response(file.read_bytes(), media_type=_MEDIA_TYPES.get(file.suffix))
         return PlainTextResponse("Not Found", 404)
 
     def list_runs(request: Request) -> Response:
@@ -104,7 +105,8 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
 
     return Starlette(
         routes=[
-            Route("/", lambda request: FileResponse(PAGE)),
+            Route("/", lambda request: HTMLResponse(html)),
+            Route("/assets/all.js", lambda request: Response(script, media_type="text/javascript")),
             Route("/assets/{name}", asset),
             Route("/data/runs", list_runs),
             Route("/data/run", one_run),

@@ -8,7 +8,7 @@ const DEFAULT_VIEW = {
   smooth: 0.3,
   zoom: [], // [from, to] in the units of x
   y: [], // "from:to:title" for each chart that is zoomed upright
-  hide: [], // sources: batch, train, valid, ...
+  hide: [], // sources: batch, train, valid, ...; "" says that the legend was used
   more: false,
   filter: "",
   sort: "",

@@ -16,6 +16,13 @@ const isAlone = () => shown.length === 1 && !isGrouped();
 const isNoisy = (key) => view.smooth > 0 && !/^batch\/lr(\/|$)/.test(key);
 const smoothingReach = (points) => (view.smooth ** 2 * points) / 20;
 
+/** The sources that are off. Until the legend is used, groups with epochs show only their bands. */
+function hiddenSources() {
+  if (view.hide.length || !isGrouped() || !shown.some((run) => run.epoch > 2)) return view.hide;
+  const hasHeldOut = allSources.some((name) => name !== "batch" && name !== "train");
+  return hasHeldOut ? ["batch", "train"] : ["batch"];
+}
+
 /** The opacity of a line in the background. On a dark page it takes more to be seen. */
 function faintness() {
   const crowd = drawnItems().length;
@@ -187,10 +194,12 @@ function overflowMarks({ item, run, key, source: from, points, isAbandoned }, to
 async function curveFigure(card) {
   const lines = shown.flatMap((run) => linesOf(run, card.title).map((line) => ({ run, ...line })));
   // A source that is switched off still shows where it is all that a run has.
-  const isOn = (line) => !view.hide.includes(line.source);
-  const wanted = lines.filter(
-    (line) => isOn(line) || lines.filter((one) => one.run === line.run).length === 1,
-  );
+  const hidden = hiddenSources();
+  const wanted = shown.flatMap((run) => {
+    const all = lines.filter((line) => line.run === run);
+    const on = all.filter((line) => !line.source || !hidden.includes(line.source));
+    return on.length || (view.hide.length && all.length > 1) ? on : all.slice(-1);
+  });
   const route = isGrouped() ? "sample" : "curve";
   const turn = card.turn;
   const answers = await Promise.all(
@@ -325,10 +334,10 @@ function drawLegend() {
     const { color, dash } = lookOf(shown[0], name);
     const style = `color:var(--${isAlone() ? color : "text"})`;
     const sample = make("i.sample", { style, "data-dash": name === "batch" ? "faint" : dash });
-    const onclick = () => changeView({ hide: toggled(view.hide, name) });
+    const onclick = () => changeView({ hide: unique(["", ...toggled(hiddenSources(), name)]) });
     const attributes = {
       onclick,
-      "aria-pressed": !view.hide.includes(name),
+      "aria-pressed": !hiddenSources().includes(name),
       "data-focus": name,
       title: "Show or hide",
     };
