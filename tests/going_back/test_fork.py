@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -35,6 +36,10 @@ def b(tmp_path):
     return tmp_path / "b"
 
 
+def warning_of_seed(is_new):
+    return pytest.warns(StokerWarning, match="another seed") if is_new else nullcontext()
+
+
 @pytest.mark.parametrize("kind", ["stream", "torchdata", "workers"])
 def test_an_unchanged_fork_ends_as_its_parent(a, b, kind):
     log = make_loop(make_parts(kind), a, doctor=True).run(3)
@@ -54,7 +59,8 @@ def test_a_default_run_forks_at_any_step(a, b, step, has_start):
     if not has_start:
         drop_start(a)
     # With a state to start from, nothing may come from the script's own seed.
-    build(b, fork=(a, step), seed=int(has_start)).run(5)
+    with warning_of_seed(has_start):
+        build(b, fork=(a, step), seed=int(has_start)).run(5)
     assert outcome(b) == outcome(a)
     assert stoker.open_run(b).status["state"] == "finished"
 
@@ -112,6 +118,18 @@ CHANGES = {
         halved,
         lambda step: halved(step, 0.05),
     ),
+    "a number of the scheduler": (
+        {"schedule": halving},
+        {"schedule": lambda optimizer: lr_scheduler.StepLR(optimizer, 3, 0.1)},
+        halved,
+        lambda step: {"lr": 0.02 * 0.1 ** ((step - 1) // 3)},
+    ),
+    "inner function": (
+        {"schedule": warming_up(linear(20))},
+        {"schedule": warming_up(linear(50))},
+        lambda step: falling(20)(step - 2) if step > 2 else {"lr": 0.01},
+        lambda step: falling(50)(step - 2),
+    ),
     "function": ({"schedule": linear(20)}, {"schedule": linear(50)}, falling(20), falling(50)),
     "other scheduler": ({"schedule": halving}, {"schedule": linear(50)}, halved, falling(50)),
     "removed scheduler": ({"schedule": halving}, {}, halved, lambda _: {}),
@@ -129,6 +147,7 @@ CHANGES = {
     [
         *((change, "between") for change in CHANGES),
         ("function", "checkpoint"),
+        ("inner function", "checkpoint"),
         ("rate and decay", "script"),
         ("rate under a scheduler", "script"),
     ],
@@ -144,6 +163,73 @@ def test_new_settings_act_from_the_fork_on(a, b, change, start):
     own, parents = (points(stoker.open_run(run), "batch/loss") for run in (b, a))
     assert [own[n] for n in range(1, step + 1)] == [parents[n] for n in range(1, step + 1)]
     build(b, fork=(a, step), **new).run(steps=12)  # The same command finds the same settings.
+
+
+@pytest.mark.parametrize("schedule", [None, halving])
+def test_the_rate_that_a_resume_had_replaced(a, b, schedule):
+    build(a, schedule=schedule).run(1)
+    build(a, schedule=schedule, lr=0.005, resume="override").run(2)
+    rates = points(build(b, schedule=schedule, fork=(a, 7)).run(2), "batch/lr")
+    assert [rates[7], rates[8]] == ([0.00125, 0.005] if schedule else [0.005, 0.02])
+
+
+def test_hooks_from_before_training_act_once(a, b):
+    def add_each_time(loop):
+        loop.algorithm.model.register_forward_hook(lambda *given: given[2] / 2)
+        loop.algorithm.model[0].bias.register_hook(lambda gradient: -gradient)
+
+    def add_once(loop):
+        if not hasattr(model := loop.algorithm.model, "handle"):
+            model.handle = model.register_forward_hook(lambda *given: given[2] * 3)
+
+    def extensions():
+        return [on(before_training=add_each_time), on(before_training=add_once), Flipping()]
+
+    build(a, extensions=extensions()).run(2)
+    build(b, extensions=extensions(), fork=(a, 7)).run(2)
+    assert outcome(b) == outcome(a)
+
+
+def test_a_generator_loses_no_batch(a, b):
+    build(a, train=(x for x in loader(80))).run(steps=9)
+    build(b, train=(x for x in loader(80)), fork=(a, 7)).run(steps=9)
+    assert outcome(b) == outcome(a)
+
+
+class Tempered(nn.Module):
+    def __init__(self, scale=1.0, heat=1.0):
+        super().__init__()
+        self.inner, self.heat = network(), heat
+        self.register_buffer("scale", torch.tensor(scale))
+
+    def forward(self, inputs):
+        self.heat *= 0.9 if self.training else 1
+        return self.inner(inputs) * self.scale / self.heat
+
+
+def test_values_that_the_parents_state_overwrites_are_named(a, b, tmp_path):
+    build(a, model=Tempered()).run(2)
+    with pytest.warns(StokerWarning, match="set:\n  model.scale has the parent's values\nTo"):
+        build(b, model=Tempered(scale=2.0), fork=(a, 7)).run(steps=8)
+    with pytest.warns(StokerWarning, match=r"set:\n  model.heat is 0.478\d+, not 2.0\nTo"):
+        build(tmp_path / "c", model=Tempered(heat=2.0), fork=(a, 7)).run(steps=8)
+
+
+def test_a_new_schedule_of_an_attribute_takes_effect_without_a_warning(a, b):
+    def script(run_dir, length, **options):
+        loop = build(run_dir, **options)
+        loop.extensions.append(Schedule(loop.algorithm.model[3], "p", lambda n: n / length))
+        return loop
+
+    script(a, 10).run(1)
+    (fork := script(b, 20, fork=(a, 5))).run(steps=6)
+    assert fork.algorithm.model[3].p == 5 / 20
+
+
+def test_a_seed_that_is_only_now_in_the_config_is_not_new(a, b):
+    build(a, seed=3).run(2)
+    log = build(b, seed=3, config={"seed": 3}, fork=(a, 7)).run(2)
+    assert points(log, "batch/loss") == points(stoker.open_run(a), "batch/loss")
 
 
 def test_an_added_scheduler_starts_at_the_fork(a, b):
@@ -162,7 +248,7 @@ def test_a_new_batch_size_and_accumulation(a, b):
     assert points(log, "batch/loss")[7] == points(stoker.open_run(a), "batch/loss")[7]
 
 
-def test_a_seed_in_the_config_takes_effect(a, tmp_path, capsys):
+def test_a_seed_in_the_config_takes_effect(a, tmp_path):
     build(a, config={"seed": 0}).run(2)
 
     def losses(name, seed, **options):
@@ -174,8 +260,8 @@ def test_a_seed_in_the_config_takes_effect(a, tmp_path, capsys):
     assert first == again
     assert first[:7] == parents[:7]
     assert first[7] != parents[7]
-    assert losses("d", 1, progress=True) == parents
-    assert "The random state is the parent's" in capsys.readouterr().out
+    with pytest.warns(StokerWarning, match="another seed"):
+        assert losses("d", 1, config={"seed": 0}) == parents
 
 
 def test_added_extensions_start_at_the_fork_and_removed_ones_leave_their_rows(a, b):
@@ -313,13 +399,15 @@ def test_a_parent_that_is_still_running(a, b):
     assert outcome(b) == outcome(a)
 
 
-def test_a_parent_of_format_1(a, b):
+@pytest.mark.parametrize(("step", "seed"), [(3, 0), (9, 0), (write_format_1.STOP, 1)])
+def test_a_parent_of_format_1(a, b, step, seed):
     shutil.copytree(write_format_1.FOLDER / "run", a)
     before = files_in(a)
-    log = write_format_1.make_loop(a, seed=1)
+    log = write_format_1.make_loop(a, seed)
     parts = (log.algorithm, log.data)
     options = {"extensions": log.extensions, "config": log.log.config, "progress": False}
-    log = stoker.fit(*parts, run_dir=b, fork=(a, write_format_1.STOP), epochs=4, **options)
+    with warning_of_seed(seed):
+        log = stoker.fit(*parts, run_dir=b, fork=(a, step), epochs=4, **options)
     assert files_in(a) == before
     unbroken = json.loads((write_format_1.FOLDER / "unbroken.json").read_text())
     for key in ("batch/loss", "batch/lr", "ema/loss"):
@@ -399,7 +487,8 @@ def test_steps_that_do_not_repeat_are_refused(a, b, cause):
     with pytest.raises(ResumeError, match=f"(?s){message}.*checkpoints of the steps 5, 10"):
         build(b, fork=(a, step), **options()).run(3)
     assert not b.exists()
-    assert build(b, fork=(a, 5), **options()).run(2).status["epochs_done"] == 2
+    with warning_of_seed(cause == "seed"):
+        assert build(b, fork=(a, 5), **options()).run(2).status["epochs_done"] == 2
 
 
 def test_a_difference_in_the_last_repeated_update_is_refused(a, b):

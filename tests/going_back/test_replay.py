@@ -39,8 +39,17 @@ def test_the_step_is_the_runs_own_whatever_the_script_says(tmp_path, has_start):
     expected = by_hand(4, lambda step: {"lr": 0.02 * 0.9 ** (step - 1), "clip_norm": 0.1})
     assert_same_model(loop.algorithm.model, expected)
     if not has_start:
-        with pytest.warns(stoker.StokerWarning, match="no state from before its first step"):
-            stoker.replay(build(tmp_path), 1)
+        stoker.replay(build(tmp_path), 1)
+        with pytest.warns(stoker.StokerWarning, match="loss of step 1 was .* not the run's step"):
+            stoker.replay(build(tmp_path, seed=1), 1)
+
+
+def test_the_step_after_a_checkpoint_is_checked_and_left_to_take(tmp_path):
+    build(tmp_path).run(2)
+    loss_of(loop := build(tmp_path), 6)
+    assert_same_model(loop.algorithm.model, by_hand(6, lambda _: {}))
+    with pytest.warns(stoker.StokerWarning, match="loss of step 6 was .* not the run's step"):
+        stoker.replay(build(tmp_path, train=loader()), 6)
 
 
 def test_extensions_have_prepared_the_step(tmp_path):

@@ -112,7 +112,7 @@ class TestObjectStorage:
         shutil.rmtree(tmp_path / "cache")
         before = Watched.contents()
         for step in (3, 17):
-            build(child := tmp_path / f"{step}", fork=(self.PARENT, step), seed=1).run(5)
+            build(child := tmp_path / f"{step}", fork=(self.PARENT, step)).run(5)
             assert outcome(child) == result(parent)
             assert not any(b"secret" in data for data in files_in(child).values())
         batch = stoker.replay(loop := build(parent), 18)

@@ -333,3 +333,15 @@ def test_a_missing_script_is_a_wrong_argument():
     done = subprocess.run([*COMMAND, "missing.py"], capture_output=True, text=True)
     assert done.returncode == 2
     assert "missing.py is not a file" in done.stderr
+
+
+def test_a_script_that_forks_is_examined_from_its_start(examine, tmp_path):
+    report = examine("""
+        import stoker
+        model = nn.Linear(4, 3)
+        pipeline = stoker.Pipeline(model, stoker.evaluation.Classification(3))
+        descent = stoker.GradientDescent(pipeline, torch.optim.SGD(model.parameters(), 0.1))
+        stoker.fit(descent, [(x, y)] * 50, steps=200, run_dir="b", fork=("a", 100))
+    """)
+    assert (problems(report), report["steps"], report["ending"]) == ({}, 24, "stopped")
+    assert not any((tmp_path / "b").iterdir())

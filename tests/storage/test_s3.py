@@ -233,3 +233,10 @@ def test_the_server_is_killed_mid_run(s3, server, tmp_path, monkeypatch):
     with pytest.raises(stoker.RunFolderError, match="Could not connect"):
         stoker.open_run(s3)
     assert random.getstate() == state
+
+
+def test_a_fork_from_one_address_to_another(s3, move):
+    train(s3, 2)
+    move("other")
+    train(child := f"{s3}-fork", 2, fork=(s3, 2))  # It starts from the state before the first step.
+    assert result(child) == result(s3)

@@ -18,7 +18,7 @@ class HookHandle(ExitStack):
 
     def add(self, hooks: list[Any], hook: Any) -> None:
         hooks.append(hook)
-        self.callback(hooks.remove, hook)
+        self.callback(lambda: hooks.remove(hook) if hook in hooks else None)  # A fork may drop it.
 
     def add_to_optimizer(self, optimizer: Optimizer, hook: GradientHook) -> None:
         """For an optimizer that the user's own code steps."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from stoker._algorithms.schedulers import needs_count, needs_score
 from stoker._algorithms.updater import Updater
 from stoker._checkpoint.store import CheckpointStore
 from stoker._checkpoint.weights import HELD_BEST
-from stoker._errors import ResumeError
+from stoker._errors import ResumeError, warn
 from stoker._forking import recorded
 from stoker._forking.parent import Parent
 from stoker._forking.plan import Plan
@@ -25,14 +25,25 @@ from stoker._loop.main_loop import MainLoop
 from stoker._media.base import Media, facts_of
 from stoker._parallel import ranks
 from stoker._resume.policy import INHERITED, ORIGIN
-from stoker._resume.settings import steps_in
+from stoker._resume.settings import in_group, is_seed, new_seeds, steps_in
+from stoker._resume.setup import describe_fixed
 from stoker._run.findings import Finding
 from stoker._run.schema import HISTORY_FILE
-from stoker._run.values import to_json, to_plain
+from stoker._run.values import flatten, to_json, to_plain
 from stoker._run.writer import LiveReader, Row, RunWriter
 from stoker._utils.stateful import has_state
 from stoker.extensions import Checkpoint
 from stoker.extensions._recover.plan import Plan as Recoveries
+
+_MOST_LISTED = 10
+
+
+def warn_of_kept_values(lines: list[str]) -> None:
+    listed = "\n  ".join(lines[:_MOST_LISTED])
+    warn(
+        f"The fork has its parent's state in place of what this script has set:\n  {listed}\n"
+        "To change these, set them in an extension's on_resumption."
+    )
 
 
 class Branch(Repetition):
@@ -42,9 +53,6 @@ class Branch(Repetition):
 
     Args:
         parent: only the main rank has it.
-
-    Attributes:
-        ignores_seed: the script has set another seed than the parent's.
     """
 
     def __init__(self, loop: MainLoop, plan: Plan, parent: Parent | None) -> None:
@@ -52,7 +60,7 @@ class Branch(Repetition):
         self._parent, self._is_saving = parent, False
         self._saver = next((x for x in self._shared.values() if isinstance(x, Checkpoint)), None)
         self._no_best = copy.deepcopy(self._saver.state_dict()) if self._saver else {}
-        self.ignores_seed = False
+        self._config, self._fixed = flatten(loop.log.config), describe_fixed(loop.algorithm)
         assert self._checkpointer
         self._checkpointer.marks = {INHERITED: True}
 
@@ -84,8 +92,9 @@ class Branch(Repetition):
     def _adopt(self, undo: ExitStack) -> None:
         parts, foreign = self._optimizers(), self._foreign_schedulers()
         states = undo.enter_context(recorded.keeping_script_values(parts | foreign))
-        self._script_states, self._seed = states, torch.initial_seed()
-        sections = {section for section, _ in self._changes} & parts.keys()
+        self._script_states, self._seeds = states, self._initial_seeds()
+        changed = {section for section, _ in self._changes} | self._plan.overridden
+        sections = changed & parts.keys()
         for name in states.keys() & parts.keys():
             steered = {key for key, part in parts.items() if part is parts[name].optimizer}
             has_stepped = steps_in(states[name]) > 0 and not needs_score(parts[name])
@@ -101,8 +110,7 @@ class Branch(Repetition):
 
     def _start_or_resume(self, epochs: int | None, steps: int | None) -> None:
         super()._start_or_resume(epochs, steps)
-        # Torch's own first seed has 64 bits, and says that the script has set none.
-        self.ignores_seed = 2**32 > self._seed != torch.initial_seed()
+        self._saved_seeds = self._initial_seeds()
         for name, scheduler in self._foreign_schedulers().items():
             # One that is told the step keeps nothing but its settings.
             states = (scheduler.state_dict(), self._script_states[name])
@@ -120,6 +128,10 @@ class Branch(Repetition):
         self._profile["extensions"] = {
             name: time for name, time in self._profile["extensions"].items() if name in self._shared
         }
+        if ranks.is_main():
+            self._warn_of_what_has_no_effect()
+        if self._has_moved_rates and plan.overridden & parts.keys():
+            self._forget_rates(parts)
         self._status, self._is_saving = copy.deepcopy(self.status), True
         if saver := self._saver:
             state = saver.state_dict()
@@ -132,7 +144,8 @@ class Branch(Repetition):
         self._attach_extensions()
         # Only the next step's loss shows that the last update was the parent's.
         is_unproven = plan.first < plan.step and self.status["epoch_started"]
-        if not (plan.step + 1 in plan.rows and (is_unproven or not plan.step)):
+        can_go_on = plan.step + 1 in plan.rows and not isinstance(self.data, Iterator)
+        if not (can_go_on and (is_unproven or not plan.step)):  # An iterator would lose a batch.
             self._end_repetition()
 
     def _after_update(self, batch: Any) -> None:
@@ -150,6 +163,37 @@ class Branch(Repetition):
         if request and (self._is_saving or (request[1] or {}).get("step") == self.progress.step):
             self._flush()
             self._write_checkpoint(1, request[1])
+
+    def _initial_seeds(self) -> list[int]:
+        generators = (torch.default_generator, *self._data_stream.source.generators)
+        return [each.initial_seed() for each in generators if isinstance(each, torch.Generator)]
+
+    def _warn_of_what_has_no_effect(self) -> None:
+        plan, saved = self._plan, self._saved_seeds
+        # Neither torch's own first seed nor one that a fork has derived is as short as a script's.
+        names_seed = any(map(is_seed, self._config))
+        is_ignored = any(
+            2**32 > own != old and (old < 2**32 or not names_seed)
+            for own, old in zip(self._seeds, saved, strict=False)
+        )
+        if is_ignored and not new_seeds(flatten(plan.config), self._config, saved[0]):
+            warn(
+                "This script has set another seed, but the fork's random state is its parent's. "
+                "For other random numbers, put the new seed in the config: config={'seed': ...}."
+            )
+        now = describe_fixed(self.algorithm)
+        kept = [x for x, own in self._fixed.items() if now.get(x, own) == plan.fixed.get(x) != own]
+        if kept:
+            warn_of_kept_values([f"{name} has the parent's values" for name in kept])
+
+    def _forget_rates(self, parts: Mapping[str, Any]) -> None:
+        """A resume has changed the parent's rates. Whatever the script has now counts as new."""
+        assert self._checkpointer
+        settings = copy.deepcopy(self._plan.settings)
+        for name, part in parts.items():
+            for index, _ in enumerate(part.param_groups if isinstance(part, Optimizer) else ()):
+                settings[name][in_group("lr", index)] = None
+        self._checkpointer.begin(settings)
 
     def _has_best(self, state: Mapping[str, Any]) -> bool:
         """Whether the fork can have the weights of the best score so far."""

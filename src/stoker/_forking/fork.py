@@ -16,20 +16,21 @@ from stoker._errors import (
     require_count,
     warn,
 )
-from stoker._forking.branch import Branch
+from stoker._forking.branch import Branch, warn_of_kept_values
+from stoker._forking.hooks import Hook, noting_hooks, remove_replaced
 from stoker._forking.parent import Parent
 from stoker._forking.plan import Plan, make_plan
 from stoker._log.log import Log
 from stoker._loop.main_loop import MainLoop, place_of
 from stoker._parallel import ranks
 from stoker._remote.address import Address, locate
+from stoker._resume.inventory import Inventory
+from stoker._resume.live_objects import has_run
 from stoker._resume.policy import ORIGIN, is_unfinished_fork
-from stoker._resume.settings import is_seed
 from stoker._run.claim import Claim
 from stoker._run.folder import shown, sync
 from stoker._run.schema import CHECKPOINTS_FOLDER, HISTORY_FILE, LOCK_FILE
 from stoker._run.stored import FolderReader
-from stoker._run.values import flatten
 
 _SCRATCH = ".fork"  # It lies in the fork's folder, which all ranks see and which has room.
 
@@ -46,6 +47,8 @@ class ForkedLoop(MainLoop):
         if options.get("run_dir") is None:
             raise InvalidValueError("A fork needs a folder of its own: pass run_dir=...")
         super().__init__(*arguments, **options)
+        self._left_hooks: list[Hook] = []
+        self._scripts_values: dict[str, Any] = {}
         if _is_within(place_of(self), self._parent):
             raise InvalidValueError(
                 f"A fork never writes to its parent, {self._parent}, so its run_dir must lie "
@@ -58,16 +61,36 @@ class ForkedLoop(MainLoop):
 
     @contextmanager
     def _preparing(self, folder: Path) -> Iterator[None]:
+        self._is_fresh = not has_run(self.algorithm.model)
         with super()._preparing(folder):
             if ranks.run_on_main(lambda: self._is_to_be_made(folder)):
-                make_fork(self, self._parent, self._step, self._limits)
+                with noting_hooks(self.algorithm) as self._left_hooks:
+                    make_fork(self, self._parent, self._step, self._limits)
                 self._attach_extensions()
             yield
+
+    def _before_training(self) -> None:
+        # What training or `before_training` has set is not the script's.
+        if self._resumer and self._resumer.begins_fork and self._is_fresh:
+            places = Inventory(self._objects()).known.places
+            self._scripts_values = {path: place.value for path, place in places.items()}
+        with noting_hooks(self.algorithm) as added:
+            super()._before_training()
+        remove_replaced(self._left_hooks, added)
+        self._left_hooks = []
 
     def _start_or_resume(self, epochs: int | None, steps: int | None) -> None:
         super()._start_or_resume(epochs, steps)
         # The steps from here on can be repeated only from a checkpoint that has the new settings.
         if self._resumer and self._resumer.begins_fork:
+            own, self._scripts_values = self._scripts_values, {}
+            lost = [
+                f"{path} is {now!r}, not {wanted!r}"
+                for path, (wanted, now) in self._resumer.overwritten.items()
+                if path in own and own[path] is wanted
+            ]
+            if lost:
+                warn_of_kept_values(lost)
             self.save_checkpoint(at_once=True)
 
     def _is_to_be_made(self, folder: Path) -> bool:
@@ -124,10 +147,6 @@ def make_fork(
         ranks.run_on_main(publish)
     if ranks.is_main() and not loop.quiet:
         print(f"Forked {place} at step {step}.", flush=True)
-        if branch.ignores_seed and not any(map(is_seed, flatten(loop.log.config))):
-            print(
-                "The random state is the parent's. To use the new seed, pass config={'seed': ...}."
-            )
 
 
 @contextmanager

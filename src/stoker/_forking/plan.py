@@ -9,7 +9,7 @@ from stoker._errors import InvalidValueError, ResumeError
 from stoker._forking.parent import Parent, Source
 from stoker._resume.auditor import ENTRY
 from stoker._resume.check import last_merged_step
-from stoker._resume.settings import Settings
+from stoker._resume.settings import Settings, differences
 from stoker._resume.setup import Setup
 from stoker._run.schema import CHECKPOINTS_FOLDER, HISTORY_FILE
 
@@ -28,7 +28,9 @@ class Plan:
         saved_steps: those of all the run's checkpoints.
         epoch_ends: the last step of each epoch.
         findings: how many there were at `first`.
-        setup: what the script had built, but for what training has changed.
+        overridden: the sections of the settings that a resume has changed after `first`.
+        setup: what the script had built.
+        fixed: checksums of its buffers and frozen parameters, if they are from before `step`.
         extensions: their names, if they are known.
         tuning: what `tune=True` chose, if that came after `first`.
         rows: each step's loss and rates.
@@ -45,7 +47,9 @@ class Plan:
     findings: int
     config: dict[str, Any]
     settings: Settings
+    overridden: set[str]
     setup: Setup
+    fixed: dict[str, int]
     extensions: list[str]
     tuning: Any
     rows: dict[int, dict[str, float]]
@@ -70,7 +74,10 @@ def make_plan(parent: Parent, step: int, task: str, folder: Path) -> Plan:
     state = saved.state if saved else parent.newest_state()
     setup = (state["processes"][0].get(ENTRY) or {}).get("setup") if state else None
     values = json.loads(setup["text"]) if setup else {}
-    moved = {name.removesuffix("[:]") for name in setup["moved"]} if setup else ()
+    moved = {name.removesuffix("[:]") for name in setup["moved"]} if setup and not source else ()
+    fixed = json.loads((setup or {}).get("fixed", "{}"))
+    latest = history.entry("settings", {})
+    settings = (saved and saved.manifest["settings"]) or latest
     then = state["loop"]["status"] if source else status
     # A run that had reached its limit there has been given a higher one since.
     epoch_ends = history.epoch_ends()
@@ -97,7 +104,9 @@ def make_plan(parent: Parent, step: int, task: str, folder: Path) -> Plan:
         limits=(then.get("limit_epochs"), then.get("limit_steps")),
         findings=state["loop"]["findings"] if source else 0,
         config=history.config(),
-        settings=(saved and saved.manifest["settings"]) or history.entry("settings", {}),
+        settings=settings,
+        overridden={section for section, _ in differences(settings, latest or settings)},
+        fixed=fixed["checksums"] if fixed and fixed["step"] < step else {},
         setup={name: value for name, value in values.items() if name not in moved},
         extensions=list(
             (state["loop"]["profile"] if source else history.entry("profile", {})).get(

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import BatchSampler, DataLoader
 
 from stoker._algorithms.base import Algorithm
 from stoker._algorithms.step_runner import optimizers_by_rate_key
 from stoker._algorithms.updater import Updater
 from stoker._data.source import samplers_of
-from stoker._reachable.kinds import ATOMS
+from stoker._reachable.kinds import ATOMS, is_a
 from stoker._resume.inventory import Inventory, RunObjects
 from stoker._resume.settings import Settings, in_group
 from stoker._resume.setup import Setup
@@ -26,7 +27,12 @@ _UNKNOWN: Any = object()
 def adopt_setup(objects: RunObjects, setup: Setup, undo: ExitStack) -> None:
     """Set each plain attribute and option, such as `clip_norm` or dropout's `p`, as recorded."""
     places = Inventory(objects).known.places
-    slots = {path: (places[path].table, places[path].key) for path in setup.keys() & places.keys()}
+    # A scheduler's come with its state. Set here, they would be taken for the script's own edits.
+    slots = {
+        path: (place.table, place.key)
+        for path, place in places.items()
+        if path in setup and not (place.parent and is_a(place.parent.value, LRScheduler))
+    }
     for path, updater in objects.algorithm.find_parts(Updater).items():
         prefix, forward = "".join(path.rpartition(".")[:2]), vars(updater.forward)
         slots[f"{prefix}accumulate"] = (vars(updater), "accumulate")
@@ -69,19 +75,23 @@ def adopt_starting_values(parts: Mapping[str, Any], settings: Settings) -> None:
                     table[name] = tuple(value) if type(own) is tuple else value
 
 
-def adopt_rates(algorithm: Algorithm, row: Mapping[str, float]) -> None:
+def adopt_rates(algorithm: Algorithm, row: Mapping[str, float]) -> bool:
     """Give a step the rates that it had, as the schedule that made them may be gone.
 
-    Only the first group's is recorded. The others keep their proportion to it.
+    Only the first group's is recorded. The others keep their proportion to it. The result says
+    whether any was another.
     """
+    has_moved = False
     for key, optimizer in optimizers_by_rate_key(algorithm).items():
         groups, rate = optimizer.param_groups, row.get(f"batch/{key}")
         if rate is None or groups[0].get("lr") is None or float(groups[0]["lr"]) == rate:
             continue
+        has_moved = True
         bases = [float(group.get("initial_lr", group["lr"])) for group in groups]
         for group, base in zip(groups, bases, strict=True):
             own = rate if base == bases[0] or not bases[0] else rate / bases[0] * base
             group["lr"] = group["lr"].fill_(own) if isinstance(group["lr"], Tensor) else own
+    return has_moved
 
 
 @contextmanager

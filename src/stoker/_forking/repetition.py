@@ -99,6 +99,7 @@ class Repetition(MainLoop):
     ) -> None:
         self._plan, self._has_arrived = plan, False
         self._difference: str | None = None
+        self._has_moved_rates = False
         self._checked = plan.first
         self._shared = {
             name: each
@@ -201,7 +202,8 @@ class Repetition(MainLoop):
     def _before_update(self, batch: Any) -> None:
         step = self.progress.step + 1
         row, scale = self._plan.rows.get(step, {}), self._step_runner.rate_scale
-        recorded.adopt_rates(self.algorithm, {key: rate / scale for key, rate in row.items()})
+        rates = {key: rate / scale for key, rate in row.items()}
+        self._has_moved_rates |= recorded.adopt_rates(self.algorithm, rates)
         if self._has_arrived:
             self._before_next_update(batch)
         elif step > self._plan.step:
@@ -233,7 +235,10 @@ class Repetition(MainLoop):
             return
         plan, changes = self._plan, ranks.run_on_main(lambda: self._resumer.changes)
         start = f"its checkpoint of step {plan.first}" if plan.first else "its start"
-        advice = "Look for changed code or data, a removed extension, or unseeded randomness."
+        advice = (
+            "Look for changed code or data, other frozen layers, a removed extension, unseeded "
+            "randomness, or settings that a resume has changed since that start."
+        )
         if not plan.source:
             advice = (
                 "It has no state from before that step, so this script must build the model anew, "

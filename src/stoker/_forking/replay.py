@@ -1,15 +1,21 @@
 """`replay`: one step of a stored run, ready to be taken again by hand."""
 
+import math
 import tempfile
-from contextlib import ExitStack
+import warnings
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
-from stoker._algorithms.base import schedule_free_of
+from stoker._algorithms.base import Algorithm, schedule_free_of
+from stoker._algorithms.batch_group import BatchGroup, batches_in
 from stoker._algorithms.rates import scale_rates
 from stoker._algorithms.schedule_free import begin_training
+from stoker._algorithms.updater import Updater
+from stoker._compat import modules
 from stoker._errors import (
     InvalidStateError,
     InvalidTypeError,
@@ -18,11 +24,14 @@ from stoker._errors import (
     warn,
 )
 from stoker._forking.parent import Parent
-from stoker._forking.plan import Plan, make_plan
+from stoker._forking.plan import LOSS, Plan, make_plan
 from stoker._forking.repetition import Arrived, Repetition
 from stoker._loop.main_loop import MainLoop, is_running, place_of
 from stoker._parallel import ranks
-from stoker._utils import rng
+from stoker._probing.sandbox import Sandbox
+from stoker._utils import rng, trees
+
+_ROUNDING = 1e-3
 
 
 class _Replay(Repetition):
@@ -73,13 +82,36 @@ def replay(loop: MainLoop, step: int) -> Any:
 
         repetition = _Replay(loop, plan := ranks.run_on_main(plan_it))
         repetition.repeat(str(place))
-    if not (plan.source or plan.step) and ranks.is_main():
-        warn(
-            f"{place} has no state from before its first step, so the model is as this script has "
-            "built it. Seed the script as the run's was, and compare the loss with the logged one."
-        )
     # The caller takes the step, outside the loop that would have scaled its rates.
     scale_rates(loop.algorithm.find_parts(Optimizer).values(), repetition.rate_scale)
     begin_training(schedule_free_of(loop.algorithm))
     rng.restore(repetition.random_state)
+    if plan.first == plan.step:  # No repeated step has shown that this script is the run's.
+        _check_step(loop.algorithm, repetition.batch, plan)
     return repetition.batch
+
+
+def _check_step(algorithm: Algorithm, batch: Any, plan: Plan) -> None:
+    """It only warns, as a checkpoint's next step is the one to try changed code on."""
+    old, new = plan.rows.get(plan.step + 1, {}).get(LOSS), None
+    # The sandbox runs eagerly and on one rank, which would give another loss.
+    is_compiled = any(
+        each.is_compiled or each.forward.compiled for each in algorithm.find_parts(Updater).values()
+    ) or any(map(modules.is_compiled, algorithm.model.modules()))
+    if old is not None and ranks.world_size() == 1 and not is_compiled:
+        with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.enable_grad():
+            copied = [trees.clone(each) for each in batches_in(batch)]
+            with Sandbox(algorithm, weights=True).run():
+                own = BatchGroup(copied) if isinstance(batch, BatchGroup) else copied[0]
+                new = float(algorithm.process_batch(own)[0])
+    if old is not None and new is not None:
+        if not (math.isclose(old, new, rel_tol=_ROUNDING) or (math.isnan(old) and math.isnan(new))):
+            warn(
+                f"The loss of step {plan.step + 1} was {old:.6g}, and is now {new:.6g}, so this is "
+                "not the run's step. Look for changed code, data or seeds, or a used-up iterator."
+            )
+    elif not plan.source and ranks.is_main():
+        warn(
+            "The run has no state from before its first step, so the model is as this script has "
+            "built it. Seed the script as the run's was, and compare the loss with the logged one."
+        )

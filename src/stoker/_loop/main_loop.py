@@ -342,7 +342,7 @@ class MainLoop:
             )
         batches, group = count_batches(self.data), self._step_runner.accumulate
         self.progress.start(epochs, steps, batches and -(-batches // group))
-        self._dispatcher.call("before_training")
+        self._before_training()
         self._step_runner.begin_training()
         # The checkpoint comes second, so that it overrides what before_training has reset.
         if self._resumer and self._resumer.restore(self._run_state(), self._objects()):
@@ -363,6 +363,9 @@ class MainLoop:
                     self._save_start()
         self._step_runner.note_start()
         self._recovery.make_up()
+
+    def _before_training(self) -> None:
+        self._dispatcher.call("before_training")
 
     def _save_start(self) -> None:
         assert self._checkpointer

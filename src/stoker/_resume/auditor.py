@@ -18,7 +18,14 @@ from stoker._resume.in_workers import lost_in_workers
 from stoker._resume.inventory import RunObjects
 from stoker._resume.policy import INHERITED
 from stoker._resume.settings import Settings
-from stoker._resume.setup import Setup, describe_machine, describe_setup, setup_changes
+from stoker._resume.setup import (
+    Setup,
+    describe_fixed,
+    describe_machine,
+    describe_setup,
+    overwritten,
+    setup_changes,
+)
 from stoker._resume.split import Split, describe_split, require_same_split
 from stoker._run.findings import Finding
 from stoker._run.writer import Row, RunWriter
@@ -45,6 +52,8 @@ class Auditor:
         self._recent: RecentSteps | None = None
         self._split: Split | None = None
         self._setup: Setup = {}
+        self._fixed = "{}"
+        self.overwritten: dict[str, tuple[Any, Any]] = {}  # A fork's load has undone these edits.
         self._setup_text, self._checksum = "", 0
         self._saved: dict[str, Any] | None = None
         self._check: ResumeCheck | None = None  # This is the latest resume's.
@@ -70,6 +79,10 @@ class Auditor:
             self._split = {}
             with self._surviving("the split of the data"):
                 self._split = describe_split(objects) if ranks.is_main() else {}
+            with suppress(Exception):  # Only a fork's warning needs them.
+                checksums = describe_fixed(objects.algorithm) if ranks.is_main() else {}
+                step = saved.manifest["step"] if saved else 0  # They may be that step's already.
+                self._fixed = json.dumps({"step": step, "checksums": checksums})
         if not saved:
             return
         main = states_by_rank(saved)[0].get(ENTRY) or {}
@@ -106,7 +119,7 @@ class Auditor:
             return None
         with self._surviving(_HIDDEN):
             own = {"hidden": self._hidden.capture(), "machine": self.machine}
-            setup = {"text": self._setup_text, "checksum": self._checksum}
+            setup = {"text": self._setup_text, "checksum": self._checksum, "fixed": self._fixed}
             shared = {"setup": setup | {"moved": self._hidden.moved()}, "split": self._split}
             return own | shared if ranks.is_main() else own
         return None
@@ -155,7 +168,10 @@ class Auditor:
         elif ranks.is_main():
             is_same = saved["machine"] == self.machine
             old = saved["setup"]
-            changes = setup_changes(json.loads(old["text"]), self._setup, old["moved"], is_same)
+            setup = json.loads(old["text"])
+            changes = setup_changes(setup, self._setup, old["moved"], is_same)
+            if self._is_fork:
+                self.overwritten = overwritten(setup, self._setup, self._hidden.inventory)
             named = ("config",) if other_settings else ("algorithm",) if mismatches else ()
             check.changes = [change for change in changes if not change.startswith(named)]
             if is_resharded:

@@ -32,6 +32,10 @@ def note_replay(model: nn.Module) -> None:
     _endings.pop(model, None)
 
 
+def has_run(model: nn.Module) -> bool:
+    return model in _endings or model in _replays
+
+
 def count_replays(model: nn.Module) -> int:
     return _replays.get(model, 0)
 

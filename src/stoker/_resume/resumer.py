@@ -23,8 +23,8 @@ from stoker._resume.settings import (
     Settings,
     apply_new_functions,
     describe_settings,
-    is_seed,
     keeping_new,
+    new_seeds,
     optimizers_and_schedulers,
 )
 from stoker._run.environment import describe_start
@@ -60,6 +60,10 @@ class Resumer:
         self._live: Collection[int] = ()
         self._replays = 0
         self.begins_fork = False
+
+    @property
+    def overwritten(self) -> dict[str, tuple[Any, Any]]:
+        return self._auditor.overwritten
 
     def entries(self) -> list[Entry]:
         """What it adds to the run's state. It loads that itself, before all else."""
@@ -232,15 +236,15 @@ class Resumer:
             rng.reseed(rng.derive_seed(loop["seed"], ranks.rank(), progress.step))
         if self.begins_fork:
             apply_new_functions(parts)
-            self._take_new_seeds(objects)
+            self._take_new_seeds(objects, saved)
         self._auditor.after_load(other_settings=bool(self._changed), mismatches=mismatches)
         is_final = loop["delivered"] == progress.step and not (self._changed or self.begins_fork)
         self._checkpointer.resume_from(saved.manifest, is_final=is_final)
 
-    def _take_new_seeds(self, objects: RunObjects) -> None:
+    def _take_new_seeds(self, objects: RunObjects, saved: Snapshot) -> None:
         """A fork whose config has another seed draws other numbers from its first step on."""
-        own = self._settings["config"].items()
-        if seeds := [x for name, x in own if is_seed(name) and ("config", name) in self._changed]:
+        old = (saved.manifest["settings"] or self._settings)["config"]
+        if seeds := new_seeds(old, self._settings["config"], ranks.run_on_main(torch.initial_seed)):
             rng.reseed(rng.derive_seed(seeds, self._progress.step, ranks.rank()))
             for index, generator in enumerate(objects.stream.source.generators):
                 if isinstance(generator, torch.Generator):

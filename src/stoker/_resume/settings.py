@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau, SequentialLR
 
 from stoker._algorithms.base import Algorithm
-from stoker._compat.optim import PRIVATE_SETTINGS, inner_states
+from stoker._compat.optim import PRIVATE_SETTINGS, inner_states, phases_of
 from stoker._data.source import count_batches, samplers_of
 from stoker._data.stream import DataStream
 from stoker._run.values import flatten, summarised, to_json, to_plain
@@ -191,6 +191,9 @@ def keeping_new(parts: Mapping[str, Any], changed: Collection[tuple[str, str]]) 
 def apply_new_functions(parts: Mapping[str, Any]) -> None:
     """A checkpoint has the next step's rate, as the `LambdaLR` function of that time gave it."""
     for scheduler in parts.values():
+        while isinstance(scheduler, SequentialLR):
+            begun = [each for start, each in phases_of(scheduler) if start <= scheduler.last_epoch]
+            scheduler = begun[-1]
         if isinstance(scheduler, LambdaLR):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Torch objects to a call outside `step`.
@@ -199,6 +202,15 @@ def apply_new_functions(parts: Mapping[str, Any]) -> None:
             for group, old, new in zip(groups, olds, rates, strict=False):
                 if new != old and not isinstance(group["lr"], Tensor):
                     group["lr"] = new
+
+
+def new_seeds(old: Mapping[str, Any], new: Mapping[str, Any], in_use: int) -> list[Any]:
+    """Those that differ between two flat configs. One that is only now written down is not new."""
+    return [
+        seed
+        for name, seed in new.items()
+        if is_seed(name) and (seed != old[name] if name in old else seed not in (None, in_use))
+    ]
 
 
 def is_seed(name: str) -> bool:

@@ -18,11 +18,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from stoker._algorithms.base import Algorithm
 from stoker._algorithms.updater import Updater
 from stoker._compat.fsdp import own_class
 from stoker._data.indexed import is_indexed
 from stoker._data.source import samplers_of
 from stoker._parallel import ranks
+from stoker._reachable.baseline import value_at
 from stoker._reachable.digests import ARRAYS, digest, name_of, sample
 from stoker._reachable.kinds import ATOMS, CONTAINERS, attributes_of, is_a, is_table, is_users
 from stoker._reachable.places import Place, Via
@@ -32,7 +34,7 @@ from stoker._run.environment import processor_name
 from stoker._run.values import flatten
 from stoker._text import without_credentials
 from stoker._utils.devices import device_of
-from stoker._utils.modules import unwrap
+from stoker._utils.modules import plain_name, unwrap
 from stoker._utils.shards import layout_of
 
 Setup = dict[str, str]
@@ -83,6 +85,29 @@ def describe_setup(objects: RunObjects, inventory: Inventory, config: Mapping[st
         elif _is_option(place):
             setup.update(_describe_data_part(place) if is_data else _describe_part(place))
     return {without_credentials(name): without_credentials(x) for name, x in setup.items()}
+
+
+def describe_fixed(algorithm: Algorithm) -> dict[str, int]:
+    """Checksums of the buffers and the frozen parameters, which a checkpoint overwrites."""
+    found: dict[int, tuple[str, int]] = {}
+    modules = algorithm.find_parts(nn.Module) | {"model": algorithm.model}
+    for path, module in reversed(modules.items()):
+        for name, tensor in (*module.named_buffers(), *module.named_parameters()):
+            is_fixed = type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.requires_grad
+            if is_fixed and id(tensor) not in found:
+                found[id(tensor)] = (f"{path}.{plain_name(module, name)}", digest(tensor))
+    return dict(found.values())
+
+
+def overwritten(old: Setup, new: Setup, inventory: Inventory) -> dict[str, tuple[Any, Any]]:
+    """After a load: the script's value, and the present one, where it has undone a change."""
+    return {
+        path: (place.value, value_at(place))
+        for path, place in inventory.known.places.items()
+        if path in old and path in new and place.key != "training"
+        if old[path] != new[path] and type(place.value) in (*ATOMS, tuple)
+        if repr(place.value) == new[path] != repr(value_at(place))
+    }
 
 
 def setup_changes(old: Setup, new: Setup, moved: Collection[str], same_machine: bool) -> list[str]:
