@@ -93,7 +93,7 @@ class TestWhatItDoes:
         assert same_weights(loop.algorithm.model, by_hand(110, skipped))
         assert set(points(log, "batch/skipped")) == skipped
         assert set(points(log, "batch/loss")) == set(range(1, 111)) - skipped
-        assert [(x.code, x.step) for x in log.findings] == [("recovered", 45)]
+        assert [(x.code, x.step) for x in log.findings] == [("recovered", 45), ("skipped-batch", 45)]
         assert "otherwise" not in log.findings[0].message
         assert "recovered at step 45" in capsys.readouterr().err
         (stretch,) = details(reader_of(log))["abandoned"]
@@ -113,7 +113,7 @@ class TestWhatItDoes:
         torch.testing.assert_close(loop.algorithm.model.state_dict(), expected.state_dict())
         rates = points(log, "batch/lr")
         assert rates[back + 1] / rates[back] == pytest.approx(0.25 * 0.99)
-        assert [x.step for x in log.findings] == [150, 205]
+        assert [x.step for x in log.findings if x.code == "recovered"] == [150, 205]
 
     def test_a_warm_up_that_goes_too_high_is_held_down(self):
         def parts(model):
@@ -154,6 +154,7 @@ class TestWhatItDoes:
     def test_nan_that_has_reached_the_weights(self, tmp_path, parts):
         log = build(tmp_path, {30: math.nan}, parts=parts).run(3)
         assert skipped_steps(log) == {29, 30}
+        assert "indices 72, 73, 74, 75, 76, 77, 78, 79 of" in log.findings[-1].message
         assert all(map(math.isfinite, points(log, "batch/loss").values()))
 
     def test_the_loss_scalers_skipped_steps_are_normal(self):
@@ -181,13 +182,41 @@ class TestWhatItDoes:
         ).run(steps=250)
         assert skipped_steps(log) == set(range(220, 240))
 
+    def test_after_a_stop_the_same_command_goes_on_with_mended_data(self, tmp_path):
+        with pytest.raises(stoker.StokerError, match="It stops at step 24,"):
+            build(tmp_path, {35: 1e6}, recover=Recover(max_tries=0)).run(2)
+        log = (loop := build(tmp_path, recover=Recover(max_tries=0))).run(2)
+        assert same_weights(loop.algorithm.model, by_hand(40))
+        assert (log.findings, recoveries(log)) == ([], [])
+
+    def test_an_update_that_sits_a_step_out_brings_no_norm_from_the_abandoned_steps(self):
+        class Turns(stoker.Algorithm):
+            def __init__(self, model):
+                self.model = model
+                self.often, self.seldom = (
+                    stoker.GradientDescent(
+                        stoker.Pipeline(model, squared_error), sgd(part.parameters()), device="cpu"
+                    )
+                    for part in (model[3], model[0])
+                )
+
+            def process_batch(self, batch):
+                if loop.progress.step == 55:
+                    self.seldom.process_batch(batch)
+                return self.often.process_batch(batch)
+
+        loop = build(None, {55: 1e6}, parts=Turns)
+        log = loop.run(4)
+        assert [(each["onset"], each["factor"]) for each in recoveries(log)] == [(55, 1)]
+
     def test_the_doctor_and_monitors_leave_nothing_of_the_abandoned_steps(self, tmp_path):
         monitors = [each(every_n_batches=10) for each in (GradientMonitor, ActivationMonitor)]
         loop = build(tmp_path, {95: 1e6}, EMA(0.9), *monitors, doctor=True)
         log = loop.run(steps=210)
         assert 100 in skipped_steps(log)  # The doctor traces that step.
         assert [x.code for x in log.findings if x.severity != "note"] == ["recovered"]
-        assert "loss-spike" in log.findings[-1].message or "diverging" in log.findings[-1].message
+        (message,) = (x.message for x in log.findings if x.code == "recovered")
+        assert "loss-spike" in message or "diverging" in message
         assert same_weights(loop.algorithm.model, by_hand(210, skipped_steps(log)))
 
     def test_a_best_score_that_is_abandoned_gives_way_to_the_earlier_one(self, tmp_path):
@@ -335,6 +364,11 @@ class TestOnlyStepsDecide:
         assert same_weights(loop.algorithm.model, expected)
         assert stoker.replay(build(twice, TWICE), 150)[1].min() > 1e5
 
+    def test_a_replay_across_a_skipped_batch_saves_no_file(self, tmp_path, twice):
+        shutil.copytree(twice, run := tmp_path / "copy", ignore=shutil.ignore_patterns("spikes"))
+        stoker.replay(build(run, TWICE), 152)
+        assert not (run / "spikes").exists()
+
 
 def on_two_ranks(folder, is_sharded):
     def parts(model):
@@ -368,7 +402,7 @@ class TestSetUps:
         assert [x.tolist() for x in loop.algorithm.model.parameters()] == result(twice)["weights"]
         log = (loop := build(None, {25: 1e6}, workers=1)).run(steps=30)
         assert same_weights(loop.algorithm.model, by_hand(30, range(25, 31)))
-        assert len(log.findings) == 1
+        assert [x.code for x in log.findings] == ["recovered", "skipped-batch"]
 
     @pytest.mark.parametrize(
         "parts", [lambda _: {"accumulate": 2}, lambda _: {"tune": True}, frozen]

@@ -154,6 +154,20 @@ def test_the_callbacks_order_and_the_state_for_each_ending(tmp_path, error, call
     assert status.get("error") == ("ValueError: broken" if state == "failed" else None)
 
 
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_error_before_the_doctor_has_begun_comes_alone(error):
+    class Early(ext.TrainingExtension):
+        stage = "measure"
+
+        def before_training(self):
+            raise error
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", StokerWarning)
+        with pytest.raises(error), watch(*parts(), extensions=[Early()]):
+            pass
+
+
 def test_the_rate_is_the_one_that_each_optimizer_used():
     (first, one), (second, other) = parts(), parts()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(one, 0.5)

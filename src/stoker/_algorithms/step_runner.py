@@ -37,7 +37,8 @@ class StepRunner:
     Attributes:
         accumulate: how many loader batches each step takes.
         losses: what the current step has shown of each example's loss.
-        skips, rate_scale: what is to hold for the next step alone.
+        skips: the algorithm does not get the next batch. The step counts, as a skipped one.
+        rate_scale: it multiplies the next step's learning rates. Schedulers do not see that.
     """
 
     def __init__(self, algorithm: Algorithm, progress: Progress, quiet: bool) -> None:

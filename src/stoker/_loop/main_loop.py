@@ -207,19 +207,6 @@ class MainLoop:
         self._dispatcher.note_hook(self.progress.step + 1)
         self._step_runner.around_next_step(manager, only_reads)
 
-    def adjust_next_step(self, *, skip: bool = False, rate_scale: float = 1.0) -> None:
-        """Change the next step alone. All ranks call it alike.
-
-        Args:
-            skip: the algorithm does not get the batch. The step counts, as a skipped one.
-            rate_scale: multiplies the learning rates in its updates. Schedulers do not see that.
-        """
-        self._require_running("adjust_next_step", on_all_ranks=True)
-        if not rate_scale > 0:
-            raise InvalidValueError(f"rate_scale must be above 0, not {rate_scale!r}.")
-        self._step_runner.skips |= skip
-        self._step_runner.rate_scale *= rate_scale
-
     def running_means(self) -> dict[str, float]:
         """The `train/*` means so far. They lag by up to half a second, and cost no wait."""
         return self._recorder.means()
@@ -629,6 +616,10 @@ class MainLoop:
 def rewinder_of(loop: MainLoop) -> Rewinder:
     """It stays out of the public class, because its methods are not public."""
     return loop._rewinder  # noqa: SLF001
+
+
+def step_runner_of(loop: MainLoop) -> StepRunner:
+    return loop._step_runner  # noqa: SLF001
 
 
 def is_running(loop: MainLoop) -> bool:

@@ -133,7 +133,7 @@ class LoopDoctor(Doctor):
             self._safely(self._monitor.conclude, self._learner.batch)
 
     def on_error(self, error: BaseException) -> None:
-        if self._learner.is_learning:
+        if self._monitor and self._learner.is_learning:
             self._learner.learn_from_failure(error)
         self._conclude()
 
@@ -162,13 +162,14 @@ class LoopDoctor(Doctor):
                 self.on_row(at, {key: value for key, _, value in row})
 
     def _conclude(self) -> None:
+        if not self._monitor:  # An earlier extension has ended the run in `before_training`.
+            return
         if self._learner.is_learning:
             self._learner.finish()
             self._safely(self._end_learning)
         self._loop_checks.conclude()
         self._hook.remove()
-        if self._monitor:
-            self._report(*self._monitor.unchecked_note(self._loop_checks.unchecked))
+        self._report(*self._monitor.unchecked_note(self._loop_checks.unchecked))
 
     def _follow(self) -> None:
         """Make a monitor for the loop as it is known now. What was seen so far is in the notes."""

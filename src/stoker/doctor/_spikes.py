@@ -72,14 +72,33 @@ class Suspects:
         if losses is None and self.replays < _FIRST_REPLAYS + step // _STEPS_PER_REPLAY:
             self.replays += 1
             losses = _replayed_losses(examples, loss)
+        self._keep(step, examples, losses, _blame(losses, self.limit), saves)
+
+    def keep_skipped(self, step: int, examples: StepExamples, *, saves: bool) -> None:
+        """For a batch that the algorithm did not get. All ranks call it."""
+        losses = _replayed_losses(examples, None) if examples.has_any() else None
         text, rows = _blame(losses, self.limit)
+        is_elsewhere = any(ranks.all_gather(bool(rows))) and not rows
+        if examples.has_any() and not is_elsewhere:
+            with suppress(Exception):  # An error on this rank alone would part the ranks.
+                self._keep(step, examples, losses, (text if rows else "", rows), saves)
+
+    def _keep(
+        self,
+        step: int,
+        examples: StepExamples,
+        losses: Tensor | None,
+        blame: tuple[str, list[int]],
+        saves: bool,
+    ) -> None:
+        text, rows = blame
         names, indices = name_rows(examples, rows, None if losses is None else len(losses))
         file = None
         if saves:
             extras = {} if losses is None else {"losses": losses}
             content = saved_batches.encode(examples.losses.batch, indices, extras)
             file = np.frombuffer(content, np.uint8)  # A checkpoint keeps bytes in its JSON.
-        self.kept[step] = (f"{text} {names}", file)
+        self.kept[step] = (f"{text} {names}".lstrip(), file)
 
     def drop_judged(self, step: int, curve: LossCurve) -> None:
         """After the curve has read the row of `step`."""
@@ -100,7 +119,7 @@ class Suspects:
                 text = f"{text} The batch could not be saved ({failure})."
         texts = [each for each in ranks.all_gather(text) if each]
         if others := len(texts[_RANKS_SHOWN:]):
-            texts[_RANKS_SHOWN:] = [f"The loss was high on {others} more of the ranks."]
+            texts[_RANKS_SHOWN:] = [f"{others} more of the ranks have kept their batches."]
         texts = texts or ["Its batch was not kept."]
         return dataclasses.replace(found, message=" ".join([found.message, *texts]))
 
@@ -112,8 +131,8 @@ def _example_losses(step: StepLosses) -> Tensor | None:
     return torch.cat(each).float().cpu() if all(x.ndim == 1 for x in each) else None
 
 
-def _replayed_losses(examples: StepExamples, loss: float) -> Tensor | None:
-    """The pass comes after the update, so it counts only if it gives about the step's loss."""
+def _replayed_losses(examples: StepExamples, loss: float | None) -> Tensor | None:
+    """A pass after the step's update counts only if it gives about the step's `loss`."""
     if not examples.updater or not reader_for(examples.updater.forward.pipeline.evaluator):
         return None
     forward = examples.updater.forward.eager()
@@ -129,7 +148,7 @@ def _replayed_losses(examples: StepExamples, loss: float) -> Tensor | None:
             total += weight and own.item() * weight / sum(weights)
             del output
         again.offer(forward.pipeline, batch, parts)
-        if math.isclose(total, loss, rel_tol=_REPLAY_TOLERANCE):
+        if loss is None or math.isclose(total, loss, rel_tol=_REPLAY_TOLERANCE):
             return _example_losses(again)
     return None
 

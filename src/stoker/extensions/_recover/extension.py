@@ -16,7 +16,8 @@ from stoker._errors import InvalidStateError, InvalidValueError, NonFiniteError,
 from stoker._log.history import reader_of
 from stoker._log.log import writer_of
 from stoker._loop.extension import TrainingExtension, is_watched
-from stoker._loop.main_loop import rewinder_of
+from stoker._loop.main_loop import rewinder_of, step_runner_of
+from stoker._loop.step_examples import examples_of
 from stoker._parallel import ranks
 from stoker._resume.policy import ORIGIN
 from stoker._run.findings import Finding
@@ -24,6 +25,7 @@ from stoker._utils.stateful import has_state
 from stoker.doctor._checks.curves import LossCurve
 from stoker.doctor._moving_targets import names_a_reward, need_not_fall
 from stoker.doctor._report import as_text
+from stoker.doctor._spikes import Suspects
 from stoker.extensions._recover import messages
 from stoker.extensions._recover.detector import BlowUp, Detector, Reading
 from stoker.extensions._recover.plan import REACH, Plan, Recovery, abandoned_stretch
@@ -95,8 +97,9 @@ class Recover(TrainingExtension):
 
     def on_resumption(self) -> None:
         loop, settings = self.main_loop, self._describe_settings()
-        # An earlier checkpoint would bring the old settings back.
-        if self._settings not in (None, settings):
+        # An earlier checkpoint would bring the old settings back. And a run that has stopped tries
+        # again, because the cause may have been mended in its data or its code.
+        if self._settings not in (None, settings) or self._stops_after(loop.progress.step):
             self._plan.cut(loop.progress.step, writer_of(loop.log))
             self._begin()
         elif self._due:  # The last call of `run()` was interrupted before it could go back.
@@ -104,6 +107,8 @@ class Recover(TrainingExtension):
 
     def before_batch(self, batch: Any) -> None:
         plan, step = self._plan, self.main_loop.progress.step + 1
+        for updater in self._updaters:
+            updater.gradient_norm = None  # It may sit this step out, as a GAN's generator does.
         if not plan.recoveries:
             return
         if news := plan.recoveries[plan.count_before(step - 1) : plan.count_before(step)]:
@@ -114,13 +119,16 @@ class Recover(TrainingExtension):
             # Scaling, unlike clamping, keeps the shape of the decay that follows a warm-up.
             while ceiling < rate * scale / 2**self._halvings < math.inf:
                 self._halvings += 1
-        self.main_loop.adjust_next_step(skip=plan.skips(step), rate_scale=scale / 2**self._halvings)
+        runner = step_runner_of(self.main_loop)
+        runner.skips, runner.rate_scale = plan.skips(step), scale / 2**self._halvings
 
     def after_batch(self, batch: Any) -> None:
         loop = self.main_loop
         step, norms = loop.progress.step, [each.gradient_norm for each in self._updaters]
         if not loop.progress.step_was_skipped and any(norms):
             self._norms[step] = math.hypot(*filter(None, norms))
+        elif self._plan.suspects(step):
+            self._name_examples(step)
         # The first step makes lazy layers and tuning's choices, which are not to be made again.
         if self._earliest is None:
             self._begin()
@@ -226,7 +234,7 @@ class Recover(TrainingExtension):
         earliest = self._earliest or loop.progress.step
         recovery = self._plan.propose(blow_up, earliest, self._detector.highest_rate)
         recovery = recovery._replace(
-            cause=recovery.cause + messages.also_found(loop.log.findings, recovery.back),
+            cause=recovery.cause + messages.also_found(loop.log.findings, recovery),
             loss=str(dict(reader.points(_LOSS, recovery.back, recovery.back)).get(recovery.back)),
         )
         self._due = recovery, abandoned_stretch(reader, recovery.back + 1, recovery.last)
@@ -261,6 +269,14 @@ class Recover(TrainingExtension):
                     if recovery.nonfinite
                     else InvalidStateError(text)
                 )
+
+    def _name_examples(self, step: int) -> None:
+        """When their batch is skipped, because the model then has the weights that the batch met."""
+        loop = self.main_loop
+        loop.flush()  # The limit must not depend on when the rows have arrived.
+        suspects = Suspects(limit=self._detector.loss_limit)
+        suspects.keep_skipped(step, examples_of(loop), saves=bool(loop.log.run_dir))
+        self._report(suspects.explain(messages.skipped_batch(step), loop.log))
 
     def _report(self, finding: Finding) -> None:
         self.main_loop.log.add_finding(finding)

@@ -34,7 +34,8 @@ def recovered(
         )
         fix = (
             f"Check the data from step {onset} on, and what else changes there. {_LOWER_THE_RATE} "
-            "Then fork the run, or pass resume='override'. A higher max_tries tries again."
+            "Then run the command again, with resume='override' if a setting has changed. What "
+            f"earlier tries have skipped or lowered before step {back} stays so."
         )
         return Finding(NOT_RECOVERED, "error", None, onset, message, fix)
     remedies = []
@@ -52,11 +53,18 @@ def recovered(
     return Finding(RECOVERED, "warning", None, onset, message, fix)
 
 
-def also_found(findings: Iterable[Finding], back: int) -> str:
+def also_found(findings: Iterable[Finding], recovery: Recovery) -> str:
     """The findings of the abandoned steps go with them, but they may name the cause."""
-    loud = (each for each in findings if each.step > back and each.severity != "note")
+    # Whether later steps have been taken depends on the clock.
+    loud = (x for x in findings if recovery.back < x.step <= recovery.last and x.severity != "note")
     others = [each for each in loud if each.code != RECOVERED][:_MOST_QUOTED]
     return "".join(f" Step {x.step} had the finding `{x.code}`: {x.message}" for x in others)
+
+
+def skipped_batch(step: int) -> Finding:
+    message = f"The batch of step {step} may have caused the blow-up, and is skipped."
+    fix = "If an example is corrupt, mend or remove it: the next epoch would meet it again."
+    return Finding("skipped-batch", "note", None, step, message, fix)
 
 
 def undone(step: int, is_last: bool) -> Finding:

@@ -10,9 +10,7 @@ from stoker.extensions._recover.detector import BlowUp
 REACH = 300  # No recovery goes back further than this from the furthest step that the run has seen.
 # A bad batch does its harm at once. Too high a rate does so for some time before the loss shows it.
 _BACK_TO_SKIP, _BACK_TO_LOWER = 10, 200
-_RATE_FACTOR = (
-    0.25  # It is a power of two, so that a fork can take it out of a logged rate exactly.
-)
+_RATE_FACTOR = 0.25  # A fork can take a power of two out of a logged rate exactly.
 _SAME_PLACE = 100  # A blow-up that begins within so many steps of the last one is that one again.
 _RECOVERIES, _ABANDONED = "recoveries", "abandoned"
 
@@ -52,6 +50,10 @@ class Plan:
 
     def skips(self, step: int) -> bool:
         return any(r.skipped and r.skipped[0] <= step <= r.skipped[1] for r in self.recoveries)
+
+    def suspects(self, step: int) -> bool:
+        """Whether a skipped stretch begins with this step, or ends with it at a NaN."""
+        return any(r.skipped and step in r.skipped[: 1 + r.nonfinite] for r in self.recoveries)
 
     def rate_scale(self, step: int) -> float:
         return math.prod(each.factor for each in self.recoveries if each.back < step)
