@@ -1,0 +1,56 @@
+site_name: Stoker
+
+nav:
+  - index.md
+  - tutorial.md
+  - migrating.md
+  - Recipes:
+      - recipes/fine-tuning.md
+      - recipes/several-optimizers.md
+      - recipes/cluster.md
+      - recipes/spot-machines.md
+      - recipes/diverged-run.md
+      - examples.md
+  - Training:
+      - training.md
+      - evaluation.md
+      - extensions.md
+      - watch.md
+      - helpers.md
+  - Checkpoints:
+      - resuming.md
+      - weights.md
+      - storage.md
+      - going-back.md
+      - recovering.md
+  - Debugging:
+      - doctor.md
+      - findings.md
+      - nonfinite.md
+      - bad-examples.md
+      - monitors.md
+  - Speed and scale:
+      - speed.md
+      - compiling.md
+      - data-loading.md
+      - profiling.md
+      - devices.md
+      - distributed.md
+      - sharding.md
+  - Results:
+      - command-line.md
+      - viewer.md
+      - media.md
+      - trackers.md
+      - records.md
+  - Benchmarks:
+      - benchmarks/speed.md
+      - benchmarks/reliability.md
+      - benchmarks/doctor.md
+      - benchmarks/scale.md
+  - Reference:
+      - api.md
+      - combining.md
+      - run-folder.md
+      - architecture.md
+      - changelog.md
