@@ -116,14 +116,16 @@ def test_saving_at_the_wrong_time_is_explained(tmp_path):
         loop.run(2)
 
 
-def test_a_users_check_reads_the_trace_and_an_extension_adds_findings():
+def test_a_users_check_hooks_the_model_and_an_extension_adds_findings():
     def uses_dropout(patient):
-        names = {patient.index.module_names[layer] for layer in patient.model}
-        for name, is_on in patient.trace.dropouts:
-            assert name in names
-            yield Finding("dropout", "note", name, 0, f"On: {is_on}.", "None.")
+        modes = []
+        patient.model[3].register_forward_hook(lambda layer, *_: modes.append(layer.training))
+        patient.algorithm.process_batch(patient.batches(2)[-1])
+        yield Finding("dropout", "note", "3", 0, f"On: {modes[0]}.", "None.")
 
-    [found] = examine(toys.descent(), toys.loader(), checks=[uses_dropout]).findings
+    algorithm = toys.descent()
+    [found] = examine(algorithm, toys.loader(), checks=[uses_dropout]).findings
+    assert not algorithm.model[3]._forward_hooks
     assert (found.where, found.message) == ("3", "On: True.")
     adder = toys.on(after_training=lambda loop: loop.log.add_finding(found))
     assert MainLoop(toys.Echo(), toys.ones(1), [adder]).run(1).findings == [found]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from stoker import Algorithm, GradientDescent, NonFiniteError, Pipeline, StokerError, examine, fit
-from stoker.doctor import Patient
+from stoker.doctor._patient import TracedPatient
 from stoker.evaluation import Classification
 from stoker.extensions import EMA, Schedule
 
@@ -168,5 +168,5 @@ def test_a_dry_run_in_fp16_gives_unscaled_gradients():
         pipeline, torch.optim.SGD(model.parameters()), device="cpu", precision="fp16"
     )
     functional.cross_entropy((plain := linear())(BATCH[0]), BATCH[1]).backward()
-    norm = Patient(algorithm, [BATCH]).partial_trace.error.args[0]
+    norm = TracedPatient(algorithm, [BATCH]).partial_trace.error.args[0]
     assert norm == pytest.approx(plain.weight.grad.norm().item(), rel=1e-2)

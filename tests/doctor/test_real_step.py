@@ -14,7 +14,8 @@ from benchmarks.doctor import CASES
 from stoker import fit, seed_everything
 from stoker._compat.dispatch import CHANGED_BY_FUNCTION_MODES
 from stoker._probing.refusals import NOT_SAFE, UncheckableError
-from stoker.doctor import Patient, _measurements
+from stoker.doctor import _measurements
+from stoker.doctor._patient import TracedPatient
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def _no_extra_passes(monkeypatch):
     def refuse(*_, **__):
         raise UncheckableError(f"{NOT_SAFE}: the test forbids it.")
 
-    monkeypatch.setattr(Patient, "sandbox", refuse)
+    monkeypatch.setattr(TracedPatient, "sandbox", refuse)
 
 
 FROM_ONE_STEP = {"not-optimized", "unregistered-parameter", "no-gradient", "bad-targets"}
@@ -48,13 +49,13 @@ def test_dead_units_in_one_step_are_a_note():
 
 
 def test_a_healthy_run_gets_no_extra_pass_after_its_first_step(monkeypatch):
-    steps, sandbox = [], Patient.sandbox
+    steps, sandbox = [], TracedPatient.sandbox
 
     def counted(patient, **options):
         steps.append(int(patient.model[1].num_batches_tracked))
         return sandbox(patient, **options)
 
-    monkeypatch.setattr(Patient, "sandbox", counted)
+    monkeypatch.setattr(TracedPatient, "sandbox", counted)
     fit(toys.descent(), toys.loader(400, 16, shuffle=True), steps=210, progress=False)
     assert set(steps) == {0}
 

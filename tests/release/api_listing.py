@@ -10,12 +10,9 @@ from pathlib import Path
 
 from stoker._log.history import StoredRun
 from stoker._watch.run import WatchedRun
-from stoker.doctor._model_index import ModelIndex
-from stoker.doctor._trace import Trace
 
 MODULES = ["", ".evaluation", ".extensions", ".doctor", ".media", ".records", ".trends"]
 MADE_BY_STOKER = ("Log", "NonFiniteError", "Patient", "Report")  # their constructors are private
-REACHED = {"Patient": {"trace": Trace, "index": ModelIndex}}  # Users get these, but import neither.
 GIVEN_BY = {StoredRun: "open_run", WatchedRun: "watch"}
 REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"
 _INTRODUCTION = """# API reference
@@ -95,10 +92,6 @@ def reference_text():
         ]
         rows = [(call, " ".join(doc.split("\n\n")[0].split())) for call, doc in described]
         parts.append("\n".join(f"- `{call}`{': ' * bool(doc)}{doc}" for call, doc in rows))
-        for attribute, kind in REACHED.get(name, {}).items():
-            fields = ", ".join(f"`{field}`" for field in getattr(kind, "__dataclass_fields__", ()))
-            parts += [f"#### `{name}.{attribute}`", fields and f"Its fields are {fields}."]
-            parts.append(_markdown(kind.__doc__))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

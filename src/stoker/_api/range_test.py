@@ -21,7 +21,7 @@ from stoker._probing.refusals import UncheckableError
 from stoker._probing.shards import require_whole
 from stoker._utils import trees
 from stoker.doctor._checks.forks import can_fork, forked, has_rates, rates_for, updater_to_fork
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 from stoker.doctor._sampling import copy_loader, rewound
 
 _FEWEST_STEPS = 20
@@ -76,7 +76,7 @@ def _require_rate_to_tune(algorithm: Algorithm) -> None:
             f"find_lr takes an Algorithm first, not a {type(algorithm).__name__}. Give the model "
             "a loss and an optimizer: GradientDescent(Pipeline(model, evaluator), optimizer)."
         )
-    if not can_fork(patient := Patient(algorithm, None)):
+    if not can_fork(patient := TracedPatient(algorithm, None)):
         raise InvalidTypeError(
             f"find_lr needs one GradientDescent, and {type(algorithm).__name__} is not one. If it "
             "is made of several, call find_lr on each."
@@ -92,7 +92,7 @@ def _losses(
     algorithm: Algorithm, train: Any, rates: Iterable[float], world_size: int
 ) -> list[float]:
     """One rank makes the update of all, so it runs their batch in as many parts."""
-    patient = Patient(algorithm, train)
+    patient = TracedPatient(algorithm, train)
     updater, is_cut = updater_to_fork(patient), has_distributed_sampler(train)
     group = updater.accumulate * (world_size if is_cut else 1)
     parts = 1 if is_cut else world_size
@@ -110,7 +110,7 @@ def _losses(
         parts *= 2
 
 
-def _train(patient: Patient, rates: Iterable[float], group: int, parts: int) -> list[float]:
+def _train(patient: TracedPatient, rates: Iterable[float], group: int, parts: int) -> list[float]:
     algorithm, losses = patient.algorithm, list[float]()
     require_whole([patient.model])
     # A step of the user's own takes a list of batches only if it was written for `accumulate`.
@@ -135,7 +135,7 @@ def _train(patient: Patient, rates: Iterable[float], group: int, parts: int) -> 
     return losses
 
 
-def _steps(patient: Patient, size: int) -> Iterator[Any]:
+def _steps(patient: TracedPatient, size: int) -> Iterator[Any]:
     """Each step's batch or batches, epoch after epoch. Those that weigh nothing have no loss."""
     updater, data = updater_to_fork(patient), copy_loader(patient.train, workers=False)
     while True:

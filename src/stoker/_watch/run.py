@@ -35,7 +35,7 @@ from stoker.extensions import (
 # Each extension that needs Stoker's own loop, with the reason and the fix.
 _REFUSED: dict[type, str] = {
     Checkpoint: "watch does not know your loop's state. Save your own checkpoints, and pass "
-    "start_step= when you go on from one",
+    "start_step= when you resume from one",
     Validation: "watch does not know how your loop runs the model. Validate in your loop, and "
     "call run.record({'valid/loss': ...})",
     Schedule: "it would change training, which watch never does. Set the value in your loop",
@@ -56,27 +56,44 @@ def watch(
     start_step: int | None = None,
     quiet: bool = False,
 ) -> "WatchedRun":
-    """Record and examine a training loop of your own. It changes no weight and no random state.
+    """Log and diagnose a training loop that you wrote yourself.
+
+    Wrap the loop in `with stoker.watch(...) as run:`, and call `run.step(loss)` after each step.
+    You get the same history, viewer, monitors and doctor as with `fit`. Watching changes neither
+    the weights nor the random state.
 
     Args:
-        model: a module, or a list or dict of them.
-        optimizer: an optimizer, or a list or dict of them.
-        run_dir: the folder for the history. Without one, the log is in memory.
-        config: your settings, as a dict, dataclass or `argparse.Namespace`; they are recorded.
-        doctor: `False` leaves out the `Doctor`.
-        extensions: monitors, `TensorBoard`, a `Doctor` with your settings, or your own.
-        steps: the planned number of `run.step` calls in the whole run. It stops nothing.
-        start_step: after your own resume, the number of `run.step` calls before your checkpoint.
-            The folder's later rows, epochs and findings are dropped.
-        quiet: the doctor prints nothing but warnings.
+        model: The model to watch: an `nn.Module`, or a list or dict of modules.
+        optimizer: The model's optimizer, or a list or dict of optimizers.
+        run_dir: The folder to write the run's history to. With `None`, the log stays in memory.
+        config: Your hyperparameters, as a dict, a dataclass or an `argparse.Namespace`. They are
+            stored with the run.
+        doctor: Pass `False` to leave out the `Doctor`.
+        extensions: Monitors, trackers such as `TensorBoard`, a `Doctor` with your own settings,
+            or your own extensions. Those that need Stoker's loop, such as `Checkpoint` and
+            `Validation`, raise a `ValueError`.
+        steps: The planned number of `run.step` calls in the whole run. The doctor uses it to
+            check the learning rate schedule. It does not stop your loop.
+        start_step: When you resume from your own checkpoint, the number of `run.step` calls
+            before that checkpoint. Later rows, epochs and findings in `run_dir` are dropped.
+        quiet: If `True`, the doctor prints its warnings and errors, but not its notes.
+
+    Returns:
+        The run, to be used in a `with` statement.
 
     Example:
+        ```python
         with stoker.watch(model, optimizer, "runs/a") as run:
-            for batch in loader:
-                ...
-                run.step(loss, {"metric/accuracy": accuracy})
-            run.record({"valid/loss": validate()})
-            run.end_epoch()
+            for epoch in range(10):
+                for inputs, targets in loader:
+                    loss = criterion(model(inputs), targets)
+                    optimizer.zero_grad()
+                    loss.backward()
+                    optimizer.step()
+                    run.step(loss)
+                run.record({"valid/loss": validate(model)})
+                run.end_epoch()
+        ```
     """
     algorithm = UsersStep(model, optimizer)
     listed = _extensions(extensions, doctor, is_sharded=has_shards([algorithm.model]))
@@ -90,10 +107,10 @@ def watch(
 
 
 class WatchedRun:
-    """Use it in one `with` block.
+    """The run that `watch` returns. Use it in a single `with` block.
 
     Attributes:
-        log: the run's record, as `fit` returns it.
+        log: The run's `Log`, like the one that `fit` returns. You can read it after the block.
     """
 
     def __init__(self, loop: WatchedLoop, steps: int | None, start_step: int | None) -> None:
@@ -125,10 +142,15 @@ class WatchedRun:
             loop.close(None if is_orderly else error)
 
     def step(self, loss: Any, values: Mapping[str, Any] | None = None) -> None:
-        """Count a step, and log `batch/loss` and `batch/<key>` for each of `values`.
+        """Count one training step, and log its loss and metrics.
 
-        Each is a number or a tensor of one element; `loss` is `None` if the step had none. It
-        does not wait for a GPU, and keeps no graph.
+        This call does not wait for the GPU, and does not keep the autograd graph.
+
+        Args:
+            loss: The step's loss, as a number or a tensor with one element. It is logged as
+                `batch/loss`. Pass `None` if the step had no loss.
+            values: Other numbers or one-element tensors, such as `{"metric/accuracy": accuracy}`.
+                Each is logged as `batch/<key>`.
         """
         loop = self._loop or self._open_loop("step")
         numbers = {} if loss is None else {"loss": loss}
@@ -143,24 +165,36 @@ class WatchedRun:
         loop.step(numbers)
 
     def record(self, values: Mapping[str, Any]) -> None:
-        """Log numbers, texts or media at the current step, under the keys as given."""
+        """Log values that do not belong to a training batch, such as validation scores.
+
+        Args:
+            values: Numbers, strings or `stoker.media` objects, such as `{"valid/loss": 0.3}`.
+                They are logged at the current step, under exactly these keys.
+        """
         _require_mapping("record", values)
         self._open_loop("record").record(values)
 
     def end_epoch(self) -> None:
-        """Log the `train/*` means over the steps since the last call, if there were any."""
+        """End an epoch, and log the means of its steps' values as `train/<key>`.
+
+        If there has been no step since the last call, nothing is logged.
+        """
         self._open_loop("end_epoch").end_epoch()
 
     def flush(self) -> None:
-        """Have the history on the disk now. Call it when you save a checkpoint of your own.
+        """Write the history to disk now. Call it whenever you save your own checkpoint.
 
-        A kill then leaves no gap before that step, and a resume finds the step by the weights.
+        If the process is then killed, the history is complete up to that checkpoint. When you
+        resume, `watch` also recognises the checkpoint's step from the weights.
         """
         self._open_loop("flush").commit()
 
     @property
     def should_stop(self) -> bool:
-        """Whether an extension on this rank, such as `EarlyStopping`, has asked for a stop."""
+        """Whether an extension on this rank, such as `EarlyStopping`, has asked to stop training.
+
+        `watch` cannot end your loop, so add `if run.should_stop: break` to it.
+        """
         self._asks_for_stops, self._is_stop_unseen = True, False
         return bool(self._status["stop_reason"])
 
@@ -171,7 +205,7 @@ class WatchedRun:
             fix += ", after sharing that value between the ranks"
         warn(
             f"An extension has asked for a stop ({self._status['stop_reason']}), but watch cannot "
-            f"end your loop, and training goes on. {fix}."
+            f"end your loop, and training continues. {fix}."
         )
 
     def _check_keys(self, values: Any) -> None:

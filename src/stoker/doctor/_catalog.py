@@ -21,9 +21,9 @@ from stoker.doctor._checks import (
     trial_runs,
 )
 from stoker.doctor._evidence import Experiment, Symptom
-from stoker.doctor._patient import Check
+from stoker.doctor._patient import BuiltInCheck
 
-QUICK: dict[str, Check] = {
+QUICK: dict[str, BuiltInCheck] = {
     "not-optimized": parameters.not_optimized,
     "unregistered-parameter": parameters.unregistered_parameter,
     "no-gradient": parameters.no_gradient,
@@ -43,7 +43,7 @@ QUICK: dict[str, Check] = {
     "preprocessing-mismatch": data.preprocessing_mismatch,
     "bad-schedule": schedules.bad_schedule,
 }
-THOROUGH: dict[str, Check] = {
+THOROUGH: dict[str, BuiltInCheck] = {
     "validation-leak": scans.validation_leak,
     "duplicate-batches": scans.duplicate_batches,
     "cannot-fit": trial_runs.cannot_fit,

@@ -20,7 +20,7 @@ from stoker.doctor._investigation import investigate
 from stoker.doctor._model_index import ModelIndex
 from stoker.doctor._moving_targets import need_not_fall
 from stoker.doctor._notes import DoctorNotes
-from stoker.doctor._patient import UNREAD, Check, Patient
+from stoker.doctor._patient import UNREAD, BuiltInCheck, TracedPatient
 from stoker.doctor._report import Report
 from stoker.doctor._reporter import Reporter
 from stoker.doctor._sampling import can_peek_in_use
@@ -96,7 +96,7 @@ class Checkups:
     def need_not_fall(self) -> bool:
         return need_not_fall(self._subject.algorithm, self._subject.train, self._notes.curve)
 
-    def _not_learning(self, patient: Patient) -> Finding | None:
+    def _not_learning(self, patient: TracedPatient) -> Finding | None:
         found = periodic.not_learning(patient, self._notes.curve, self._progress.step)
         return (
             dataclasses.replace(found, severity="note") if found and self.need_not_fall() else found
@@ -105,7 +105,7 @@ class Checkups:
     def _checkup(self, batch: Any, observed: Trace | None, *, ending: bool) -> None:
         step, sample, self._weight_sample = self._progress.step, self._weight_sample, {}
         self._notes.last_checkup = step
-        checks: dict[str, Check] = {}
+        checks: dict[str, BuiltInCheck] = {}
         if starved := self._starvation():
             checks["data-starved"] = lambda _: starved
         probes = step >= (_MIN_STEPS_FOR_FINAL_TRACE if ending else _FIRST_TRACED_STEP)
@@ -133,7 +133,7 @@ class Checkups:
         self,
         batch: Any,
         observed: Trace | None,
-        checks: dict[str, Check],
+        checks: dict[str, BuiltInCheck],
         occasion: Occasion | None,
         *,
         is_last: bool = False,
@@ -147,7 +147,7 @@ class Checkups:
             self._flush()
         reasons: dict[str, str] = {}
 
-        def work(patient: Patient) -> Report:
+        def work(patient: TracedPatient) -> Report:
             report = run_checks(checks, patient)
             if not occasion:
                 return report

@@ -1,4 +1,4 @@
-"""What a symptom's detector and its experiments are given, beside the `Patient`."""
+"""What a symptom's detector and its experiments are given, beside the patient."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from stoker._run.findings import Finding
 from stoker.doctor._checks.curves import LossCurve, Rates
 from stoker.doctor._initial_weights import Moments
 from stoker.doctor._kept_batches import size_of
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 
 # What things cost, in real steps. They allow for the sandbox, which slows a small model most.
 FORWARD, BACKWARD, DRY_RUN, READ = 1.0, 2.5, 5.0, 0.3
@@ -68,7 +68,7 @@ class Evidence:
     need_not_fall: Callable[[], bool] = bool
     _read: tuple[int, list[Any]] = (0, [])
 
-    def batches(self, patient: Patient, count: int) -> list[Any]:
+    def batches(self, patient: TracedPatient, count: int) -> list[Any]:
         """Up to `count` real training batches, and at least one. Clone them before a pass."""
         if self.kept:
             return self.kept[-count:]
@@ -81,8 +81,8 @@ class Evidence:
 
 
 # It says what it saw, as a clause: "the loss has stayed near 2.3 for 200 steps".
-Detector = Callable[[Patient, Evidence], str | None]
-Experiment = Callable[[Patient, Evidence], Iterable[Finding] | Finding | None]
+Detector = Callable[[TracedPatient, Evidence], str | None]
+Experiment = Callable[[TracedPatient, Evidence], Iterable[Finding] | Finding | None]
 
 
 @dataclass(frozen=True)

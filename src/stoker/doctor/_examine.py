@@ -12,7 +12,7 @@ from stoker._probing.shards import without_shards
 from stoker._run.findings import SEVERITIES, Finding
 from stoker._utils import rng
 from stoker.doctor._catalog import CODES, QUICK, THOROUGH, explains
-from stoker.doctor._patient import Check, Patient
+from stoker.doctor._patient import BuiltInCheck, Check, TracedPatient
 from stoker.doctor._report import Report
 
 
@@ -26,16 +26,32 @@ def examine(
     ignore: Iterable[str] = (),
     checks: Iterable[Check] = (),
 ) -> Report:
-    """Look for faults before training. The algorithm and the data are left as they were.
+    """Check a training set-up for bugs, before you train.
+
+    The doctor runs a few trial steps and reads a few batches. Afterwards the weights, the
+    optimizers, the data loaders and the random number generators are as they were.
 
     Args:
-        steps: how long the run will be, to judge its learning-rate schedule.
-        thorough: also scan the data, and try some hundreds of steps.
-        ignore: codes not to report.
-        checks: your own, each a function from a `Patient` to `Finding`s.
+        algorithm: The algorithm that you would pass to `fit`, such as a `GradientDescent`.
+        train: The training batches, usually a `DataLoader`.
+        valid: The validation batches. Without them, the checks that compare the training and
+            validation data are left out.
+        steps: The planned number of training steps. The doctor needs it to check the learning
+            rate schedule.
+        thorough: If `True`, also scan the data for duplicates and leaks, and train for a few
+            hundred trial steps. This takes longer.
+        ignore: The codes of the findings to leave out, such as `["initial-loss"]`.
+        checks: Your own checks. Each is a function that takes a `Patient` and returns or yields
+            `Finding`s.
+
+    Returns:
+        A `Report` with the findings, and with the checks that could not be made.
 
     Example:
-        print(examine(algorithm, train_loader, valid_loader))
+        ```python
+        report = stoker.examine(algorithm, train_loader, valid_loader, steps=1000)
+        print(report)
+        ```
     """
     if not isinstance(algorithm, Algorithm):
         raise InvalidTypeError(
@@ -46,7 +62,7 @@ def examine(
     if valid is not None:
         require_batches(valid, "validation data")
     steps = None if steps is None else require_count("steps", steps)
-    return CheckSuite(thorough, ignore, checks).run(Patient(algorithm, train, valid, steps))
+    return CheckSuite(thorough, ignore, checks).run(TracedPatient(algorithm, train, valid, steps))
 
 
 class CheckSuite:
@@ -64,11 +80,11 @@ class CheckSuite:
             code = min(unknown, key=str)
             raise InvalidValueError(f"There is no code {code!r}. {suggest(code, CODES)}")
 
-    def run(self, patient: Patient, only: Container[str] | None = None) -> Report:
+    def run(self, patient: TracedPatient, only: Container[str] | None = None) -> Report:
         names = [name for name in self._checks() if only is None or name in only]
         return self._joined(list(self._reports(patient, names).values()))
 
-    def run_on_validation(self, patient: Patient) -> Report:
+    def run_on_validation(self, patient: TracedPatient) -> Report:
         """Make the checks that ask for the validation data. One not yet made is tried for that."""
         names = [name for name in self._checks() if name not in self._without_validation]
         reports = self._reports(patient, names)
@@ -76,7 +92,7 @@ class CheckSuite:
             [reports[name] for name in names if name not in self._without_validation]
         )
 
-    def _checks(self) -> dict[str, Check]:
+    def _checks(self) -> dict[str, BuiltInCheck]:
         checks = QUICK | (THOROUGH if self.thorough else {})
         checks = {k: check for k, check in checks.items() if set(k.split(", ")) - self.ignored}
         for check in self._custom:
@@ -84,7 +100,7 @@ class CheckSuite:
             checks[f"{name} ({len(checks)})" if name in checks else name] = _shielded(check)
         return checks
 
-    def _reports(self, patient: Patient, names: Iterable[str]) -> dict[str, Report]:
+    def _reports(self, patient: TracedPatient, names: Iterable[str]) -> dict[str, Report]:
         checks, reports = self._checks(), {}
         for name in names:
             requests = patient.validation_requests
@@ -102,7 +118,7 @@ class CheckSuite:
         return Report(sorted(kept, key=lambda f: SEVERITIES.index(f.severity)), unchecked)
 
 
-def run_checks(checks: Mapping[str, Check], patient: Patient) -> Report:
+def run_checks(checks: Mapping[str, BuiltInCheck], patient: TracedPatient) -> Report:
     report = Report([])
     for name, check in checks.items():
         try:
@@ -123,13 +139,13 @@ def _listed(result: Any) -> list[Finding]:
     return findings
 
 
-def _placed(found: Finding, patient: Patient) -> Finding:
+def _placed(found: Finding, patient: TracedPatient) -> Finding:
     outside = found.code in CODES and found.where not in patient.index.names_in_model
     return dataclasses.replace(found, where=None) if outside else found
 
 
-def _shielded(check: Check) -> Check:
-    def shielded(patient: Patient) -> list[Finding]:
+def _shielded(check: Check) -> BuiltInCheck:
+    def shielded(patient: TracedPatient) -> list[Finding]:
         with rng.preserved(), patient.sandbox(weights=True):
             return _listed(check(patient))
 

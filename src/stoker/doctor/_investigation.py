@@ -8,7 +8,7 @@ from stoker.doctor._catalog import EXPERIMENTS, SYMPTOMS, explains
 from stoker.doctor._evidence import Budget, Evidence, Experiment, Symptom
 from stoker.doctor._examine import run_checks
 from stoker.doctor._notes import DoctorNotes
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 from stoker.doctor._report import Report
 
 # One cause explains all of these, and a run that learns after all disproves it.
@@ -17,7 +17,7 @@ _COLLAPSE = "input-ignored"  # Training itself may have led to it, so the experi
 
 
 def investigate(
-    patient: Patient,
+    patient: TracedPatient,
     evidence: Evidence,
     notes: DoctorNotes,
     wants: Callable[[str], bool],
@@ -53,7 +53,7 @@ def _wanted(symptom: str, wants: Callable[[str], bool]) -> dict[str, Experiment]
 
 
 def _new_symptoms(
-    patient: Patient,
+    patient: TracedPatient,
     evidence: Evidence,
     notes: DoctorNotes,
     wants: Callable[[str], bool],
@@ -83,5 +83,7 @@ def _new_symptoms(
     return new
 
 
-def _detect(symptom: Symptom, evidence: Evidence, seen: list[str | None], patient: Patient) -> None:
+def _detect(
+    symptom: Symptom, evidence: Evidence, seen: list[str | None], patient: TracedPatient
+) -> None:
     seen.append(symptom.detect(patient, evidence))

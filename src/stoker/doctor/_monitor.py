@@ -20,7 +20,7 @@ from stoker.doctor._checkups import Checkups
 from stoker.doctor._examine import CheckSuite
 from stoker.doctor._model_index import ModelIndex
 from stoker.doctor._notes import DoctorNotes
-from stoker.doctor._patient import UNREAD, Patient
+from stoker.doctor._patient import UNREAD, TracedPatient
 from stoker.doctor._real_step import RealStepTracer, real_step_tracer
 from stoker.doctor._report import Report
 from stoker.doctor._reporter import Reporter
@@ -225,7 +225,7 @@ class RunMonitor:
                 self.safely(self._finish_examination, batch, self._progress.step + 1)
             raise
 
-    def _probe(self, batch: Any, work: Callable[[Patient], Report]) -> Report:
+    def _probe(self, batch: Any, work: Callable[[TracedPatient], Report]) -> Report:
         observed, self._observed = self._observed, None
         subject, progress = self._subject, self._progress
         return ranks.run_on_main(lambda: probe(subject, progress, batch, observed, work))

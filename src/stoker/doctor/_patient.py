@@ -1,5 +1,6 @@
 """What a check is given."""
 
+import abc
 import contextlib
 import functools
 import os
@@ -28,25 +29,74 @@ UNREAD: Any = object()
 _BATCHES_PAST_NONE = 4
 
 
-class Patient:
-    """What a check is given. A check is any function from a `Patient` to `Finding`s.
+class Patient(abc.ABC):
+    """The training set-up that the doctor passes to your own checks.
 
-    It may run the model, and even train it: weights, gradients, optimizers and random state are
-    put back afterwards.
+    A check is a function that takes a `Patient`, and returns or yields `Finding`s. Pass it in the
+    `checks` argument of `examine` or `Doctor`. A check may run the model, add hooks and even
+    train: Stoker restores the weights, gradients, optimizers and random state afterwards. If a
+    check raises an exception, it is reported as "could not check".
 
     Attributes:
-        algorithm: the algorithm under examination.
-        model: its model.
-        steps: how long the run will be, or `None`.
-        train: the training data. Do not read it while `data_in_use`, as an epoch is under way.
-        schedulers: each learning-rate scheduler, with how often it will step, or `None`.
-        index: the names that findings use, as in `index.parameter_names[weight]`.
+        algorithm: The algorithm that is being examined.
+        model: The algorithm's model.
+        steps: The planned number of training steps, or `None` if it is not known.
 
     Example:
+        ```python
         def huge_weights(patient):
             for name, weight in patient.model.named_parameters():
                 if weight.abs().max() > 100:
                     yield Finding("huge-weights", "warning", name, 0, "Above 100.", "Rescale it.")
+
+
+        print(stoker.examine(algorithm, train_loader, checks=[huge_weights]))
+        ```
+    """
+
+    algorithm: Algorithm
+    model: nn.Module
+    steps: int | None
+
+    @property
+    @abc.abstractmethod
+    def batch(self) -> Any:
+        """One training batch, as the data loader yields it."""
+
+    @abc.abstractmethod
+    def batches(self, count: int) -> list[Any]:
+        """Read several training batches, without changing the order in which the run gets them.
+
+        Args:
+            count: The largest number of batches to read.
+
+        Returns:
+            Up to `count` batches. If reading ahead could change the run, as with a stream, the
+            list holds only `batch`.
+        """
+
+    @property
+    @abc.abstractmethod
+    def valid(self) -> Any:
+        """The validation data, or `None` if there is none.
+
+        `watch` finds the validation data only when your loop first validates. A check that has
+        read this attribute then runs a second time.
+        """
+
+    @property
+    @abc.abstractmethod
+    def optimizers(self) -> list[Any]:
+        """All optimizers that the algorithm uses."""
+
+
+class TracedPatient(Patient):
+    """What the built-in checks are given. Only the members of `Patient` are public.
+
+    Attributes:
+        train: the training data. Do not read it while `data_in_use`, as an epoch is under way.
+        schedulers: each learning-rate scheduler, with how often it will step, or `None`.
+        index: the names that findings use, as in `index.parameter_names[weight]`.
     """
 
     def __init__(
@@ -63,7 +113,7 @@ class Patient:
         self._observed = observed
         self.algorithm, self.steps = algorithm, steps
         self.index = ModelIndex(algorithm)
-        self.model: nn.Module = self.index.model
+        self.model = self.index.model
         self.train, self._valid, self.validation_requests = train, valid, 0
         self._batch, self.data_in_use = first_batch(batch), batch is not UNREAD
         self._parts = 1
@@ -76,13 +126,11 @@ class Patient:
 
     @property
     def valid(self) -> Any:
-        """The validation data, or `None`. If `watch` finds it later, the check is made again."""
         self.validation_requests += 1
         return self._valid
 
     @property
     def batch(self) -> Any:
-        """One training batch, as the data gives it."""
         if self._batch is UNREAD:
             batches = peek(self.train, 1, rows=self._rows)
             if not batches:
@@ -94,7 +142,6 @@ class Patient:
 
     @property
     def optimizers(self) -> list[Any]:
-        """All that the algorithm can reach, also through closures."""
         return self._sandbox.guard.optimizers
 
     @property
@@ -120,7 +167,6 @@ class Patient:
         return self._observed or self.dry_run(self.batch, backward=False)
 
     def batches(self, count: int) -> list[Any]:
-        """Up to so many training batches; only `batch`, if reading more could change the run."""
         return self._peek(count) or [self.batch]
 
     def dry_run(self, batch: Any, *, backward: bool = True) -> Trace:
@@ -178,6 +224,7 @@ class Patient:
 
 
 Check = Callable[[Patient], Iterable[Finding] | Finding | None]
+BuiltInCheck = Callable[[TracedPatient], Iterable[Finding] | Finding | None]
 
 
 def finding(

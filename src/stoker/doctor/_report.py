@@ -14,11 +14,12 @@ _COLORS = {"error": "#d1242f", "warning": "#bf8700", "note": "#6e7781"}
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `examine` found. Print it, or end a notebook cell with it.
+    """The result of `examine`. Print it, or make it the last expression of a notebook cell.
 
     Attributes:
-        findings: the most severe first.
-        unchecked: the reason for each check that could not be made, by its code or name.
+        findings: The problems that the doctor found, with the most severe first.
+        unchecked: The checks that could not be made. Each key is a check's code, or the name of
+            your own check, and each value is the reason.
     """
 
     findings: list[Finding]

@@ -10,7 +10,7 @@ from stoker._log.log import Log
 from stoker._loop.step_examples import StepExamples
 from stoker._probing.shards import without_shards
 from stoker._run.progress import Progress
-from stoker.doctor._patient import UNREAD, Patient
+from stoker.doctor._patient import UNREAD, TracedPatient
 from stoker.doctor._report import Report
 from stoker.doctor._reporter import Wording
 from stoker.doctor._sampling import peek
@@ -58,7 +58,7 @@ def probe(
     progress: Progress,
     batch: Any,
     observed: Trace | None,
-    work: Callable[[Patient], Report],
+    work: Callable[[TracedPatient], Report],
 ) -> Report:
     """Do the work on the run as it is now. It never raises, as other ranks may be waiting."""
     try:
@@ -68,7 +68,7 @@ def probe(
         if steps and (batches := progress.batches_per_epoch):
             epochs = math.ceil(steps / batches)
         stepped = [(scheduler, epochs) for scheduler in schedulers if epochs]
-        patient = Patient(
+        patient = TracedPatient(
             algorithm, train, valid, steps, batch, schedulers=stepped, observed=observed
         )
         with without_shards(patient.model):

@@ -7,10 +7,10 @@ from stoker.doctor._causes.family import STALL
 from stoker.doctor._causes.optimization.symptoms import LEARNT, share_of_blind_loss
 from stoker.doctor._checks import periodic
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 
 # It gets the step of the finding, and gives the reason to withdraw it, as a clause.
-Disproof = Callable[[Patient, Evidence, int], str | None]
+Disproof = Callable[[TracedPatient, Evidence, int], str | None]
 
 # To have learnt, the loss must lose these shares of the first loss, and of that at the finding.
 _FALL_FROM_START, _FALL_SINCE = 0.5, 0.3
@@ -19,7 +19,7 @@ _VALIDATION_FALL = 0.25
 
 
 def disproved(
-    patient: Patient,
+    patient: TracedPatient,
     evidence: Evidence,
     standing: Iterable[tuple[str, str, int]],
     blamed: Container[str],
@@ -39,7 +39,7 @@ def _is_below(loss: float, reference: float, share: float) -> bool:
     return loss < reference - share * abs(reference)
 
 
-def _has_learnt(patient: Patient, evidence: Evidence, step: int) -> str | None:
+def _has_learnt(patient: TracedPatient, evidence: Evidence, step: int) -> str | None:
     """A fall to the targets' mean does not count, so the model must also use its input."""
     curve = evidence.curve
     assert curve.start is not None
@@ -50,7 +50,7 @@ def _has_learnt(patient: Patient, evidence: Evidence, step: int) -> str | None:
     return f"the run has learnt after all, and its loss has fallen from {then:.3g} to {now:.3g}"
 
 
-def _has_generalised(patient: Patient, evidence: Evidence, step: int) -> str | None:
+def _has_generalised(patient: TracedPatient, evidence: Evidence, step: int) -> str | None:
     """A model can learn wrong targets by heart, so the validation loss must have fallen too."""
     latest = [scores[-1][1] for scores in evidence.scores.values()]
     start = evidence.curve.start or 0.0
@@ -59,7 +59,7 @@ def _has_generalised(patient: Patient, evidence: Evidence, step: int) -> str | N
     return _has_learnt(patient, evidence, step)
 
 
-def _has_recovered(patient: Patient, evidence: Evidence, step: int) -> str | None:
+def _has_recovered(patient: TracedPatient, evidence: Evidence, step: int) -> str | None:
     curve = evidence.curve
     assert curve.start is not None
     enough = curve.start - _RECOVERED_SHARE_OF_BEST_FALL * (curve.start - curve.best)
@@ -72,7 +72,7 @@ def _has_recovered(patient: Patient, evidence: Evidence, step: int) -> str | Non
     return f"the loss has come down again, to {curve.level:.3g}"
 
 
-def _have_revived(patient: Patient, evidence: Evidence, step: int) -> str | None:
+def _have_revived(patient: TracedPatient, evidence: Evidence, step: int) -> str | None:
     curve, trace = evidence.curve, patient.forward_trace
     is_sound = trace.activations and not trace.error and math.isfinite(sum(trace.losses))
     if not (is_sound and _is_below(curve.level, curve.start or 0.0, _FALL_SINCE)):
@@ -80,7 +80,7 @@ def _have_revived(patient: Patient, evidence: Evidence, step: int) -> str | None
     return None if periodic.dead_units(patient) else "enough of the units pass a gradient again"
 
 
-def _has_new_best(patient: Patient, evidence: Evidence, step: int) -> str | None:
+def _has_new_best(patient: TracedPatient, evidence: Evidence, step: int) -> str | None:
     """The finding does not say which validation set it was about, so all must have one."""
     bests = {
         name: min(scores, key=lambda score: score[1]) for name, scores in evidence.scores.items()

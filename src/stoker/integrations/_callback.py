@@ -15,17 +15,7 @@ _STAGE_IN_NAME = re.compile(f"^{_STAGE}[_/.-]|[_/.-]{_STAGE}$")
 
 
 class WatchingCallback:
-    """Opens one `watch` for each training run of a library's trainer.
-
-    Args:
-        run_dir: the folder for the history. Without one, the log is in memory.
-        config: your settings. By default, those that the library knows are recorded.
-
-    The other arguments are those of `stoker.watch`.
-
-    Attributes:
-        run: what `watch` gave for the newest training run, with its `log`; `None` before the first.
-    """
+    """Opens one `watch` for each training run of a library's trainer."""
 
     def __init__(
         self,

@@ -40,12 +40,29 @@ _FINDERS = tuple(
 
 
 class StokerCallback(WatchingCallback, _Callback):  # type: ignore[misc]
-    """Records `trainer.fit` in a run folder, with what the module logs and the doctor's findings.
+    """A Lightning callback that logs and diagnoses `trainer.fit` with `stoker.watch`.
 
-    It takes `run_dir`, `config`, `doctor`, `extensions` and `quiet`, as `stoker.watch` does.
+    It records the loss, whatever the module passes to `self.log`, and the doctor's findings.
+
+    Args:
+        run_dir: The folder to write the run's history to. With `None`, the log stays in memory.
+        config: Your hyperparameters, to be stored with the run. By default, these are
+            the module's `hparams`.
+        doctor: Pass `False` to leave out the `Doctor`.
+        extensions: Monitors, trackers, or a `Doctor` with your own settings, as for `stoker.watch`.
+        quiet: If `True`, the doctor prints its warnings and errors, but not its notes.
+
+    Attributes:
+        run: The latest training run, as `stoker.watch` returns it. Its `log` holds the history and
+            the findings. It is `None` until training starts.
 
     Example:
-        Trainer(callbacks=[StokerCallback("runs/a")]).fit(module, train, valid)
+        ```python
+        from stoker.integrations.lightning import StokerCallback
+
+        trainer = Trainer(max_epochs=10, callbacks=[StokerCallback("runs/a")])
+        trainer.fit(module, train_loader, valid_loader)
+        ```
     """
 
     _steps = 0  # `global_step` is not this count: it counts each of several optimizers.

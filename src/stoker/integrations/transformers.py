@@ -31,12 +31,29 @@ _TIMES = ("_runtime", "_per_second", "_preparation_time")
 
 
 class StokerCallback(WatchingCallback, TrainerCallback):  # type: ignore[misc]
-    """Records `trainer.train` in a run folder, with what it logs and the doctor's findings.
+    """A Hugging Face callback that logs and diagnoses `trainer.train` with `stoker.watch`.
 
-    It takes `run_dir`, `config`, `doctor`, `extensions` and `quiet`, as `stoker.watch` does.
+    It records each step's loss, whatever the `Trainer` logs, and the doctor's findings.
+
+    Args:
+        run_dir: The folder to write the run's history to. With `None`, the log stays in memory.
+        config: Your hyperparameters, to be stored with the run. By default, these are
+            the `TrainingArguments` that differ from their defaults.
+        doctor: Pass `False` to leave out the `Doctor`.
+        extensions: Monitors, trackers, or a `Doctor` with your own settings, as for `stoker.watch`.
+        quiet: If `True`, the doctor prints its warnings and errors, but not its notes.
+
+    Attributes:
+        run: The latest training run, as `stoker.watch` returns it. Its `log` holds the history and
+            the findings. It is `None` until training starts.
 
     Example:
-        Trainer(model, args, train_dataset=train, callbacks=[StokerCallback("runs/a")]).train()
+        ```python
+        from stoker.integrations.transformers import StokerCallback
+
+        trainer = Trainer(model, args, train_dataset=dataset, callbacks=[StokerCallback("runs/a")])
+        trainer.train()
+        ```
     """
 
     _release: ExitStack | None = None

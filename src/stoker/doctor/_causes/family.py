@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from stoker.doctor._evidence import Experiment, Symptom
-from stoker.doctor._patient import Check
+from stoker.doctor._patient import BuiltInCheck
 
 STALL = ("not-learning", "cannot-fit", "lr-too-low")
 UPSET = ("loss-spike", "diverging", "lr-too-high", "dead-units", *STALL)
@@ -21,6 +21,6 @@ class Family:
     """
 
     codes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    checks: dict[str, Check] = field(default_factory=dict)
+    checks: dict[str, BuiltInCheck] = field(default_factory=dict)
     symptoms: dict[str, Symptom] = field(default_factory=dict)
     experiments: dict[str, dict[str, Experiment]] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from torch import Tensor
 from stoker._run.findings import Finding
 from stoker._utils import trees
 from stoker.doctor._measurements import rms
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import (
     is_fixed,
     is_shuffled,
@@ -37,10 +37,10 @@ _MAX_ROWS, _MAX_FEATURES, _READ_TWICE = 256, 8192, 6
 _STD_RATIO, _MEAN_SHIFT_IN_STDS, _MISMATCH_SIGMAS = 2.2, 0.9, 6
 _PILED_SHARE, _BEYOND_SHARE, _BEYOND_IN_STDS, _MIN_CLIPPED_FEATURES = 0.1, 0.15, 0.25, 16
 _SEAM_ROWS, _SEAM_SHARE = 4, 0.4
-_validation_reads: weakref.WeakKeyDictionary[Patient, list[Any]] = weakref.WeakKeyDictionary()
+_validation_reads: weakref.WeakKeyDictionary[TracedPatient, list[Any]] = weakref.WeakKeyDictionary()
 
 
-def bad_inputs(patient: Patient) -> Finding | None:
+def bad_inputs(patient: TracedPatient) -> Finding | None:
     trace = patient.partial_trace
     given = trace.module_calls[0].arguments if trace.module_calls else patient.batch
     floats = [x for x in tensors_of(given) if x.is_floating_point()]
@@ -79,7 +79,7 @@ def bad_inputs(patient: Patient) -> Finding | None:
     )
 
 
-def unshuffled_data(patient: Patient) -> Finding | None:
+def unshuffled_data(patient: TracedPatient) -> Finding | None:
     if is_shuffled(patient.train) or not looks_sorted(patient.batch):
         return None
     batches = peek(patient.train, _LABEL_BATCHES, in_use=patient.data_in_use)
@@ -115,7 +115,7 @@ def sorted_labels(batches: Sequence[list[int]]) -> Finding | None:
     )
 
 
-def preprocessing_mismatch(patient: Patient) -> Finding | None:
+def preprocessing_mismatch(patient: TracedPatient) -> Finding | None:
     if patient.valid is None or not (inputs := _inputs([patient.batch])):
         return None
     # One batch of each raises the suspicion; batches from all over the data must confirm it.
@@ -139,7 +139,7 @@ def preprocessing_mismatch(patient: Patient) -> Finding | None:
     return finding("preprocessing-mismatch", message, fix)
 
 
-def _drifts(patient: Patient, train: list[Tensor], valid: list[Tensor]) -> bool:
+def _drifts(patient: TracedPatient, train: list[Tensor], valid: list[Tensor]) -> bool:
     """Whether the splits are far closer where they meet than elsewhere, as a series' parts are."""
     seam = []
     for data, rows in (
@@ -156,12 +156,12 @@ def _drifts(patient: Patient, train: list[Tensor], valid: list[Tensor]) -> bool:
     return bool(torch.cdist(seam[0], seam[1]).mean() < _SEAM_SHARE * usual)
 
 
-def first_validation(patient: Patient) -> list[Any]:
+def first_validation(patient: TracedPatient) -> list[Any]:
     """One small validation batch, if there is any."""
     return validation_reads(patient)[:1]
 
 
-def validation_reads(patient: Patient) -> list[Any]:
+def validation_reads(patient: TracedPatient) -> list[Any]:
     """A small batch, then a few examples twice if they may vary. All checks share one sandbox."""
     if patient in _validation_reads:
         return _validation_reads[patient]

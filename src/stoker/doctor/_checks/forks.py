@@ -18,7 +18,7 @@ from stoker._compat.dispatch import without_interception
 from stoker._probing.refusals import UncheckableError
 from stoker._probing.state_guard import StateGuard
 from stoker._utils import rng, trees
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 
 _MAX_COPIED_ELEMENTS = 2**24
 
@@ -95,12 +95,12 @@ class Fork:
         return contextlib.nullcontext()
 
 
-def can_fork(patient: Patient) -> bool:
+def can_fork(patient: TracedPatient) -> bool:
     algorithm = patient.algorithm
     return updater_of(algorithm) is not None and len(algorithm.find_parts(Updater)) == 1
 
 
-def updater_to_fork(patient: Patient) -> Updater:
+def updater_to_fork(patient: TracedPatient) -> Updater:
     updater = updater_of(patient.algorithm)
     if updater is None or not can_fork(patient):
         raise UncheckableError("trial runs need an algorithm that is one GradientDescent.")
@@ -109,7 +109,7 @@ def updater_to_fork(patient: Patient) -> Updater:
 
 @contextlib.contextmanager
 def forked(
-    patient: Patient, optimizer: Optimizer | None = None, *, whole_batches: bool = False
+    patient: TracedPatient, optimizer: Optimizer | None = None, *, whole_batches: bool = False
 ) -> Iterator[Fork]:
     """`optimizer` takes the place of the run's own. Steps get a micro-batch, or `whole_batches`."""
     updater = updater_to_fork(patient)
@@ -126,7 +126,7 @@ def forked(
         yield Fork(patient.algorithm, updater, guard, is_copied)
 
 
-def micro_batches(patient: Patient, batches: Sequence[Any]) -> list[Any]:
+def micro_batches(patient: TracedPatient, batches: Sequence[Any]) -> list[Any]:
     forward = updater_to_fork(patient).forward.eager()
     return [forward.first_micro_batch(patient.part_that_fits(batch)) for batch in batches]
 

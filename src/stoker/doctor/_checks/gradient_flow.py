@@ -13,7 +13,7 @@ from stoker._run.findings import Finding
 from stoker.doctor._checks import reruns
 from stoker.doctor._checks.parameters import has_shut_gate
 from stoker.doctor._model_index import layer_of, listed, owner
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Activation, Gradient, Trace
 from stoker.doctor._tracing import WEIGHT_LAYERS
@@ -33,7 +33,7 @@ _INIT_FIX = (
 )
 
 
-def trained_matrices(patient: Patient) -> list[tuple[str, Gradient]]:
+def trained_matrices(patient: TracedPatient) -> list[tuple[str, Gradient]]:
     """The trained weight matrices, in the order in which they ran."""
     trace = patient.trace
     names = {name for p, name in patient.index.parameter_names.items() if p.ndim > 1}
@@ -45,7 +45,7 @@ def trained_matrices(patient: Patient) -> list[tuple[str, Gradient]]:
     ]
 
 
-def symmetric_init(patient: Patient) -> Finding | None:
+def symmetric_init(patient: TracedPatient) -> Finding | None:
     trace, matrices = patient.trace, trained_matrices(patient)
     layers = {layer.name for layer in trace.layers[:-1]}
     all_equal = all(gradient.distinct_rows for _, gradient in matrices)
@@ -70,7 +70,7 @@ def symmetric_init(patient: Patient) -> Finding | None:
     )
 
 
-def vanishing_gradients(patient: Patient) -> Finding | None:
+def vanishing_gradients(patient: TracedPatient) -> Finding | None:
     trace, matrices = patient.trace, trained_matrices(patient)
     if has_shut_gate(patient) or not trace.is_finite or not _vanishing(trace, matrices):
         return None
@@ -78,7 +78,9 @@ def vanishing_gradients(patient: Patient) -> Finding | None:
     return _vanishing(trace, _in_line(patient, matrices))
 
 
-def _in_line(patient: Patient, matrices: list[tuple[str, Gradient]]) -> list[tuple[str, Gradient]]:
+def _in_line(
+    patient: TracedPatient, matrices: list[tuple[str, Gradient]]
+) -> list[tuple[str, Gradient]]:
     """The first of the matrices, and those that its result passes through."""
     tracker = _Downstream(patient.index.parameter_names, matrices[0][0])
     try:
@@ -137,7 +139,7 @@ def _vanishing(trace: Trace, matrices: list[tuple[str, Gradient]]) -> Finding | 
     return finding("vanishing-gradients", message, _INIT_FIX, where=where)
 
 
-def exploding_gradients(patient: Patient) -> Finding | None:
+def exploding_gradients(patient: TracedPatient) -> Finding | None:
     trace, matrices = patient.trace, trained_matrices(patient)
     if not matrices:
         return None
@@ -169,7 +171,7 @@ def _or_infinite(value: float) -> float:
     return math.inf if math.isnan(value) else value
 
 
-def dead_units(patient: Patient, trace: Trace | None = None) -> Finding | None:
+def dead_units(patient: TracedPatient, trace: Trace | None = None) -> Finding | None:
     trace = trace or patient.trace
     matrices = [name for p, name in patient.index.parameter_names.items() if p.ndim > 1]
     zero = {
@@ -219,7 +221,7 @@ def _pooled(units: Activation, traces: list[Trace]) -> Activation:
     return units._replace(live_counts=live_counts, samples=sum(other.samples for other in same))
 
 
-def _is_trained(patient: Patient, units: Activation) -> bool:
+def _is_trained(patient: TracedPatient, units: Activation) -> bool:
     """A frozen layer's sparsity is not this run's doing."""
     module = patient.index.modules_by_name.get(units.layer)
     return module is None or any(p.requires_grad for p in module.parameters())

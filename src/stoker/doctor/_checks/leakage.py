@@ -12,7 +12,7 @@ from stoker._probing.refusals import UncheckableError
 from stoker._run.findings import Finding
 from stoker.doctor._checks import reruns
 from stoker.doctor._model_index import described, is_within, listed
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Comparison, ModuleCall, Trace
 from stoker.doctor._tracing import StepTracer
@@ -21,13 +21,13 @@ _GOLDEN_RATIO = 0.618  # Its multiples pick half of the examples, in no periodic
 _MIN_SEQUENCE_LENGTH, _MIN_SHIFTED_TARGETS = 3, 4
 
 
-def _open_trace(patient: Patient) -> Trace:
+def _open_trace(patient: TracedPatient) -> Trace:
     if isinstance(patient.model, torch.jit.ScriptModule):
         raise UncheckableError("a scripted model cannot be seen into. Examine the plain one.")
     return patient.trace
 
 
-def eval_mode(patient: Patient) -> Iterator[Finding]:
+def eval_mode(patient: TracedPatient) -> Iterator[Finding]:
     trace, index = _open_trace(patient), patient.index
     for call in trace.module_calls:
         learns = any(is_within(name, call.name) for name, g in trace.gradients.items() if g)
@@ -49,7 +49,7 @@ def eval_mode(patient: Patient) -> Iterator[Finding]:
                 )
 
 
-def left_in_eval(patient: Patient, trace: Trace, root: str) -> Finding | None:
+def left_in_eval(patient: TracedPatient, trace: Trace, root: str) -> Finding | None:
     modes = {name: mode for name, mode in trace.training_modes.items() if is_within(name, root)}
     if not modes or any(modes.values()):
         return None
@@ -75,7 +75,7 @@ def _minds_its_mode(module: nn.Module) -> bool:
     return is_batch_norm(module) and any(p.requires_grad for p in module.parameters())
 
 
-def batch_mixing(patient: Patient) -> Finding | None:
+def batch_mixing(patient: TracedPatient) -> Finding | None:
     """Give half the examples the others' values, and see whether the others' outputs move."""
     trace, size = _open_trace(patient), reruns.batch_size(patient)
     time_first = None  # An evaluator may call the layers one by one, on tensors of this shape.
@@ -127,7 +127,9 @@ def _half_of(count: int) -> Tensor:
     return (torch.arange(count) * _GOLDEN_RATIO) % 1 > 0.5
 
 
-def _mixing_place(patient: Patient, call: ModuleCall, tensor: Tensor, axis: int) -> str | None:
+def _mixing_place(
+    patient: TracedPatient, call: ModuleCall, tensor: Tensor, axis: int
+) -> str | None:
     changed, source = _half_of(tensor.shape[axis]), torch.arange(tensor.shape[axis])
     source[changed] = (~changed).nonzero()[:, 0].flip(0).repeat(2)[: int(changed.sum())]
     # Only this tensor's examples are picked anew. Masks and lengths stay.
@@ -135,7 +137,9 @@ def _mixing_place(patient: Patient, call: ModuleCall, tensor: Tensor, axis: int)
     return _find_leak(patient, call, other, functools.partial(_moves_others, changed))
 
 
-def _place_dependence(patient: Patient, call: ModuleCall, count: int, axis: int) -> Finding | None:
+def _place_dependence(
+    patient: TracedPatient, call: ModuleCall, count: int, axis: int
+) -> Finding | None:
     """Fill the batch with copies of one example, and see whether their outputs differ."""
     trace = patient.trace
     if not reruns.attends(trace) or reruns.recurs(trace) or "topk" in dict(trace.functions):
@@ -191,7 +195,7 @@ def _moves_others(changed: Tensor, first: Tensor, second: Tensor) -> bool:
     return bool(views) and all(moved.reshape(s).index_select(a, kept).any() for s, a in views)
 
 
-def future_leak(patient: Patient) -> Finding | None:
+def future_leak(patient: TracedPatient) -> Finding | None:
     """Change a sequence's second half, and see whether predictions in its first half move."""
     trace = _open_trace(patient)
     candidates = (
@@ -259,7 +263,9 @@ def _moves_past(shape: Any, axis: int, watched: Tensor, first: Tensor, second: T
     return bool(views) and all((past & watched).any() for past in pasts)
 
 
-def _find_leak(patient: Patient, call: ModuleCall, other: Any, leaks: reruns.Leaks) -> str | None:
+def _find_leak(
+    patient: TracedPatient, call: ModuleCall, other: Any, leaks: reruns.Leaks
+) -> str | None:
     """The name of the module in which a leak starts, if there is one."""
 
     def shows(first: Tensor, second: Tensor) -> bool:

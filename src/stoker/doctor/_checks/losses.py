@@ -8,7 +8,7 @@ from torch import Tensor
 from stoker._run.findings import Finding
 from stoker.doctor._measurements import LOSSES
 from stoker.doctor._model_index import described
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Comparison, Trace
 
@@ -25,7 +25,7 @@ _TARGET_FIX = (
 )
 
 
-def bad_targets(patient: Patient) -> Finding | None:
+def bad_targets(patient: TracedPatient) -> Finding | None:
     trace = patient.partial_trace
     if wrong := next((found for found in trace.comparisons if found.problem), None):
         masked = "NaN" in str(wrong.problem) and not trace.error and trace.is_finite
@@ -42,7 +42,7 @@ def bad_targets(patient: Patient) -> Finding | None:
     return None
 
 
-def _is_only_an_empty_batch(patient: Patient, wrong: Comparison) -> bool:
+def _is_only_an_empty_batch(patient: TracedPatient, wrong: Comparison) -> bool:
     """Masking a prompt may leave one batch, or one of several losses, without a target."""
     if wrong.mask is None or wrong.mask.any():
         return False
@@ -52,7 +52,7 @@ def _is_only_an_empty_batch(patient: Patient, wrong: Comparison) -> bool:
     return any(not comparison.problem for trace in traces for comparison in trace.comparisons)
 
 
-def double_activation(patient: Patient) -> Finding | None:
+def double_activation(patient: TracedPatient) -> Finding | None:
     if not patient.trace.double_activations:
         return None
     kind, place, consumer = patient.trace.double_activations[0]
@@ -68,7 +68,7 @@ def double_activation(patient: Patient) -> Finding | None:
     return finding("double-activation", message, fix, "error", where=place)
 
 
-def loss_broadcast(patient: Patient) -> Finding | None:
+def loss_broadcast(patient: TracedPatient) -> Finding | None:
     if not patient.trace.broadcasts:
         return None
     function, prediction, target = patient.trace.broadcasts[0]
@@ -81,7 +81,7 @@ def loss_broadcast(patient: Patient) -> Finding | None:
     return finding("loss-broadcast", message, fix, "error")
 
 
-def initial_loss(patient: Patient) -> Finding | None:
+def initial_loss(patient: TracedPatient) -> Finding | None:
     for comparison in supervised(patient.trace, patient.batch):
         target, classes = comparison.target, comparison.num_classes
         loss, chance = comparison.loss, comparison.chance_loss

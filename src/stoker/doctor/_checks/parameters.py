@@ -15,7 +15,7 @@ from stoker._run.findings import Finding
 from stoker._utils.devices import devices_of
 from stoker._utils.shards import local_part
 from stoker.doctor._model_index import common_place, described, is_within, join, listed, owner
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 # With these functions a model may choose its path from a tensor's values.
@@ -26,7 +26,7 @@ _ROUTING_BATCHES = 5
 _SHUT_GATE_RMS = 1e-3  # This is for a scalar or a vector. A matrix must be exactly zero.
 
 
-def not_optimized(patient: Patient) -> Finding | None:
+def not_optimized(patient: TracedPatient) -> Finding | None:
     names, optimized = patient.index.parameter_names, _optimized(patient)
     trainable = {parameter for parameter in names if parameter.requires_grad}
     if not optimized:
@@ -66,11 +66,11 @@ def not_optimized(patient: Patient) -> Finding | None:
     return finding("not-optimized", message, fix, "error", where=where)
 
 
-def _optimized(patient: Patient) -> set[Tensor]:
+def _optimized(patient: TracedPatient) -> set[Tensor]:
     return {parameter for optimizer in patient.optimizers for parameter in parameters_of(optimizer)}
 
 
-def unregistered_parameter(patient: Patient) -> Iterator[Finding]:
+def unregistered_parameter(patient: TracedPatient) -> Iterator[Finding]:
     trace, optimized = patient.partial_trace, _optimized(patient)
     # Such a tensor stays behind when the model moves to a GPU, and the step then fails on it.
     devices = devices_of(patient.model)
@@ -109,7 +109,7 @@ def unregistered_parameter(patient: Patient) -> Iterator[Finding]:
         )
 
 
-def _plain_attributes(patient: Patient) -> dict[Tensor, tuple[str, str]]:
+def _plain_attributes(patient: TracedPatient) -> dict[Tensor, tuple[str, str]]:
     """For each leaf in a plain attribute, the module's name and the attribute's."""
     names = patient.index.module_names
     holders: dict[Tensor, tuple[str, str]] = {}
@@ -124,7 +124,7 @@ def _plain_attributes(patient: Patient) -> dict[Tensor, tuple[str, str]]:
     return holders
 
 
-def no_gradient(patient: Patient) -> Iterator[Finding]:
+def no_gradient(patient: TracedPatient) -> Iterator[Finding]:
     trace, index = patient.trace, patient.index
     names = index.parameter_names.values()
     if index.parameter_names and not any(p.requires_grad for p in index.parameter_names):
@@ -181,7 +181,7 @@ def no_gradient(patient: Patient) -> Iterator[Finding]:
         yield finding("no-gradient", message, fix, where=common_place(zero[::-1], names))
 
 
-def has_shut_gate(patient: Patient) -> bool:
+def has_shut_gate(patient: TracedPatient) -> bool:
     """Whether a weight starts at or near zero and is learning, as in LoRA, ReZero or LayerScale.
 
     What lies before such a gate has no gradient until it opens, and that is meant.
@@ -194,7 +194,7 @@ def has_shut_gate(patient: Patient) -> bool:
     )
 
 
-def _are_teachers(names: list[str], patient: Patient) -> bool:
+def _are_teachers(names: list[str], patient: TracedPatient) -> bool:
     """Whether each is a copy of a parameter that learns, as in an EMA or a target network."""
     wanted, fingerprints = set(names), patient.trace.fingerprints
     learning = {fingerprints.get(parameter) for parameter in patient.trace.with_gradient}
@@ -205,7 +205,7 @@ def _are_teachers(names: list[str], patient: Patient) -> bool:
     )
 
 
-def _is_library_part(names: list[str], patient: Patient) -> bool:
+def _is_library_part(names: list[str], patient: TracedPatient) -> bool:
     """Whether all are spare parts of a library's model, such as BERT's pooler."""
     index = patient.index
     every = list(index.parameter_names.values())
@@ -222,7 +222,7 @@ def _is_library_part(names: list[str], patient: Patient) -> bool:
     return True
 
 
-def _may_be_routed(name: str, patient: Patient) -> bool:
+def _may_be_routed(name: str, patient: TracedPatient) -> bool:
     """Whether the step chose its path: by a tensor's value, by chance, or by a task's name."""
     trace, index, batch = patient.trace, patient.index, patient.batch
     if trace.used_python_rng or isinstance(index.modules_by_name.get(owner(name)), nn.ModuleDict):

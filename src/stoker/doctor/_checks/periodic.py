@@ -17,7 +17,7 @@ from stoker.doctor._checks.curves import LossCurve
 from stoker.doctor._checks.losses import supervised
 from stoker.doctor._initial_weights import sampled
 from stoker.doctor._model_index import ModelIndex, listed
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import peek
 from stoker.doctor._trace import Trace
 
@@ -32,11 +32,11 @@ _MIN_UPDATES, _LOST_SHARE = 100, 0.85
 _MIN_TIMED_STEPS, _MIN_WAIT_SECONDS, _MIN_WAIT_PER_STEP, _WAIT_OVER_TRAINING = 8, 0.3, 0.008, 2
 
 
-def dead_units(patient: Patient) -> Finding | None:
+def dead_units(patient: TracedPatient) -> Finding | None:
     return gradient_flow.dead_units(patient, patient.forward_trace)
 
 
-def eval_mode(patient: Patient) -> Finding | None:
+def eval_mode(patient: TracedPatient) -> Finding | None:
     found = leakage.left_in_eval(patient, patient.forward_trace, "")
     return found if found and found.severity != "note" else None
 
@@ -46,7 +46,7 @@ def has_learnt(trace: Trace, batch: Any) -> bool:
     return any(one.loss < _LEARNT * min(one.shuffled_loss, one.chance_loss) for one in given)
 
 
-def not_learning(patient: Patient, curve: LossCurve, step: int) -> Finding | None:
+def not_learning(patient: TracedPatient, curve: LossCurve, step: int) -> Finding | None:
     """A flat curve may be a converged one. So ask: does the loss mind if targets are swapped?"""
     if not curve.means or curve.start is None:
         return None
@@ -83,7 +83,9 @@ def not_learning(patient: Patient, curve: LossCurve, step: int) -> Finding | Non
     )
 
 
-def _score(patient: Patient, batches: Sequence[Any]) -> tuple[float, float, float, float] | None:
+def _score(
+    patient: TracedPatient, batches: Sequence[Any]
+) -> tuple[float, float, float, float] | None:
     """The mean loss, shuffled loss and chance loss, and the first two's gap's standard error."""
     rows = []
     for batch in batches:

@@ -16,7 +16,7 @@ from stoker._reachable.kinds import is_users
 from stoker._utils import rng, trees
 from stoker.doctor._dry_run import trace_step
 from stoker.doctor._model_index import owner
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import ModuleCall, Trace
 from stoker.doctor._tracing import copied
@@ -28,7 +28,7 @@ RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
 _ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward", "softmax"}
 _ROUNDING_EPSILONS, _HALF_PRECISION_EPSILONS, _NEGLIGIBLE_CHANGE = 50, 4, 1e-4
 _MAX_KEPT_VALUES = 2**14
-_baselines: weakref.WeakKeyDictionary[Patient, tuple[ModuleCall, Outputs]]
+_baselines: weakref.WeakKeyDictionary[TracedPatient, tuple[ModuleCall, Outputs]]
 _baselines = weakref.WeakKeyDictionary()
 
 
@@ -46,7 +46,7 @@ def has_own_code(call: ModuleCall) -> bool:
     return any(map(is_users, {type(module).__module__ for module in call.module.modules()}))
 
 
-def batch_size(patient: Patient) -> int:
+def batch_size(patient: TracedPatient) -> int:
     """Dimension 0, unless the loader or the labels say that it is dimension 1."""
     tensors = tensors_of(patient.batch)
     stated = getattr(patient.train, "batch_size", None) or (tensors and len(tensors[-1]))
@@ -111,27 +111,29 @@ def differ(first: Tensor, second: Tensor) -> bool:
     return first.shape != second.shape or bool(moved(first, second).any())
 
 
-def callable_place(patient: Patient, name: str) -> str:
+def callable_place(patient: TracedPatient, name: str) -> str:
     """The module itself, or the one that runs it if it is only a list."""
     while name and isinstance(patient.index.modules_by_name.get(name), nn.ModuleList):
         name = owner(name)
     return name
 
 
-def first_place(patient: Patient, call: ModuleCall, given: Any, other: Any, leaks: Leaks) -> str:
+def first_place(
+    patient: TracedPatient, call: ModuleCall, given: Any, other: Any, leaks: Leaks
+) -> str:
     """The first module whose outputs for two sets of arguments show a leak."""
     first, second = (outputs(patient, call, one, inner=True) for one in (given, other))
     pairs = zip(first, second, strict=False)
     return callable_place(patient, next((n for (n, a), (_, b) in pairs if leaks(a, b)), call.name))
 
 
-def is_random(patient: Patient, call: ModuleCall) -> bool:
+def is_random(patient: TracedPatient, call: ModuleCall) -> bool:
     """Whether it draws random numbers even in eval mode, so that any two outputs differ."""
     first, second = baseline(patient, call), outputs(patient, call, call.arguments, seed=1)
     return any(differ(a, b) for (_, a), (_, b) in zip(first, second, strict=True))
 
 
-def baseline(patient: Patient, call: ModuleCall) -> Outputs:
+def baseline(patient: TracedPatient, call: ModuleCall) -> Outputs:
     """The output for the call's own arguments. Several checks need it, so a small one is kept."""
     if (kept := _baselines.get(patient)) and kept[0] is call:
         return kept[1]
@@ -142,7 +144,7 @@ def baseline(patient: Patient, call: ModuleCall) -> Outputs:
 
 
 def outputs(
-    patient: Patient,
+    patient: TracedPatient,
     call: ModuleCall,
     given: Any,
     *,
@@ -198,7 +200,7 @@ def run(module: nn.Module, arguments: Any) -> Any:
 
 
 def step_under(
-    patient: Patient, mode: TorchFunctionMode, *, backward: bool, times: int = 1
+    patient: TracedPatient, mode: TorchFunctionMode, *, backward: bool, times: int = 1
 ) -> None:
     """Dry-run the step in one sandbox, each time from the same seed, while `mode` observes it."""
     batch = patient.part_that_fits(patient.batch)

@@ -13,7 +13,7 @@ from stoker._probing.refusals import UncheckableError
 from stoker._reachable.generators import private_generators
 from stoker._run.findings import Finding
 from stoker._utils import trees
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import copy_loader, peek, reachable_indices, rewound, tensors_of
 
 _MAX_EXAMPLES, _MAX_BATCHES = 200_000, 5_000
@@ -26,7 +26,7 @@ _MIN_REPEATS, _BATCHES_PER_REPEAT, _MIN_BATCH_SIZE = 2, 5, 4
 _COPIES_PER_WORKER, _UNIQUE_SHARE, _AUGMENTED_EXAMPLES = 0.9, 0.8, 8
 
 
-def validation_leak(patient: Patient) -> Finding | None:
+def validation_leak(patient: TracedPatient) -> Finding | None:
     """It reads a whole epoch of both."""
     if patient.valid is None or _is_one_graph(patient):
         return None
@@ -42,7 +42,7 @@ def validation_leak(patient: Patient) -> Finding | None:
     return _leak(f"{shared} of the {count} validation examples ({shared / count:.0%})")
 
 
-def shared_examples(patient: Patient) -> Finding | None:
+def shared_examples(patient: TracedPatient) -> Finding | None:
     """It compares indices, or rows that the data sets hold, so no augmentation hides a copy."""
     if patient.valid is patient.train:
         return None  # Scoring the training loader itself is meant.
@@ -70,7 +70,7 @@ def _leak(examples: str) -> Finding:
     )
 
 
-def _is_one_graph(patient: Patient) -> bool:
+def _is_one_graph(patient: TracedPatient) -> bool:
     """Whether both splits have the same rows, and masks or indices say which of them count."""
     splits = patient.batch, peek(patient.valid, 1)
     pairs = list(zip(*map(tensors_of, splits), strict=False))
@@ -138,7 +138,7 @@ def _keys(store: np.ndarray, rows: np.ndarray, columns: tuple[np.ndarray, ...]) 
     return (store[(rows[:, None], *columns)] * np.sqrt(np.arange(len(columns[0])) + 2.0)).sum(1)
 
 
-def duplicate_batches(patient: Patient) -> Finding | None:
+def duplicate_batches(patient: TracedPatient) -> Finding | None:
     data = patient.train
     workers = getattr(data, "num_workers", 0)
     batches = _scan(data)

@@ -11,7 +11,7 @@ from stoker._compat.optim import closed_form, phases_of
 from stoker._probing.refusals import UncheckableError
 from stoker._probing.state_guard import StateGuard
 from stoker._run.findings import Finding
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 
 _POINTS = 40
 _MIN_STEPS, _MAX_STEPS = 10, 2000
@@ -26,7 +26,7 @@ _FIX = (
 )
 
 
-def bad_schedule(patient: Patient) -> Iterator[Finding]:
+def bad_schedule(patient: TracedPatient) -> Iterator[Finding]:
     for scheduler, steps in patient.schedulers:
         if any(group.get("relative_step") for group in _groups(scheduler)):
             continue  # Adafactor sets its own rate, which such a scheduler only reports.

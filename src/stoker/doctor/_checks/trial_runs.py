@@ -15,7 +15,7 @@ from stoker._utils import trees
 from stoker.doctor._checks.forks import forked, has_rates, micro_batches, rates_for, updater_to_fork
 from stoker.doctor._checks.losses import supervised
 from stoker.doctor._checks.schedules import rates_at
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._trace import Comparison
 from stoker.doctor._tracing import StepTracer
 from stoker.evaluation._pipeline import split_batch
@@ -34,14 +34,14 @@ _LOWER_RATE_GAIN, _HIGHER_RATE_GAIN = 0.15, 0.06
 _TOO_HIGH_SHARE, _TOO_LOW_SHARE = 0.25, 0.06  # These are shares of the best rate's gain.
 
 
-def _updater(patient: Patient) -> Updater:
+def _updater(patient: TracedPatient) -> Updater:
     updater = updater_to_fork(patient)
     if not math.isfinite(sum(patient.trace.losses)) or not patient.trace.with_gradient:
         raise UncheckableError("the first loss is not finite, or has no gradient.")
     return updater
 
 
-def cannot_fit(patient: Patient) -> Finding | None:
+def cannot_fit(patient: TracedPatient) -> Finding | None:
     """Adam, at three rates, tries to learn a few examples by heart."""
     updater = _updater(patient)
     batch = max(patient.batches(_FIT_CANDIDATE_BATCHES), key=lambda b: _variety(patient, b))
@@ -72,7 +72,7 @@ def cannot_fit(patient: Patient) -> Finding | None:
     )
 
 
-def _few_examples(patient: Patient, updater: Updater, batch: Any) -> Any:
+def _few_examples(patient: TracedPatient, updater: Updater, batch: Any) -> Any:
     """All of the batch if it cannot be cut, as one graph with its edges cannot."""
     parts = math.ceil(trees.count_examples(batch) / _FIT_EXAMPLES)
     try:
@@ -82,7 +82,7 @@ def _few_examples(patient: Patient, updater: Updater, batch: Any) -> Any:
     return batch if patient.dry_run(few, backward=False).error else few
 
 
-def _variety(patient: Patient, batch: Any) -> int:
+def _variety(patient: TracedPatient, batch: Any) -> int:
     comparisons = patient.dry_run(batch, backward=False).comparisons
     return sum(len(found.target[:_FIT_EXAMPLES].unique()) > 1 for found in comparisons)
 
@@ -101,7 +101,7 @@ def _has_fitted(losses: list[float], judged: Sequence[Comparison]) -> bool:
     return statistics.median(losses[-_FIT_LAST_STEPS:]) <= losses[0] - _FITTED_GAIN * abs(losses[0])
 
 
-def learning_rate(patient: Patient) -> Finding | None:
+def learning_rate(patient: TracedPatient) -> Finding | None:
     """Forks of the run, at its own rate and at powers of ten from it."""
     updater = _updater(patient)
     if not has_rates(updater):

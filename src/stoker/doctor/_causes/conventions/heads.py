@@ -9,14 +9,14 @@ from stoker._run.findings import Finding
 from stoker.doctor._causes.conventions.models import LibraryModel, library_model
 from stoker.doctor._checks.periodic import has_learnt
 from stoker.doctor._model_index import is_within, join, owner
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
 _MIN_LABELS, _SAMPLED_ROWS = 8, 1024
 _SAME_ROWS = 1e-3  # Added rows are drawn about the mean of the others, with next to no spread.
 
 
-def problem_type(patient: Patient) -> Finding | None:
+def problem_type(patient: TracedPatient) -> Finding | None:
     """The model picks its loss by `num_labels` and the labels' type, and says nothing."""
     model = library_model(patient)
     if not model or "Classification" not in type(model.module).__name__:
@@ -61,7 +61,7 @@ def problem_type(patient: Patient) -> Finding | None:
     return None
 
 
-def untied_weights(patient: Patient) -> Finding | None:
+def untied_weights(patient: TracedPatient) -> Finding | None:
     model = library_model(patient)
     if not model or not model.setting("tie_word_embeddings") or not model.output_layer:
         return None
@@ -85,7 +85,7 @@ def untied_weights(patient: Patient) -> Finding | None:
     )
 
 
-def frozen_new_weights(patient: Patient) -> Iterator[Finding]:
+def frozen_new_weights(patient: TracedPatient) -> Iterator[Finding]:
     model = library_model(patient)
     if not model or not any(p.requires_grad for p in model.module.parameters()):
         return
@@ -93,7 +93,7 @@ def frozen_new_weights(patient: Patient) -> Iterator[Finding]:
         yield found
 
 
-def _frozen_head(patient: Patient, model: LibraryModel) -> Finding | None:
+def _frozen_head(patient: TracedPatient, model: LibraryModel) -> Finding | None:
     trace, index = patient.trace, patient.index
     if not trace.layers or model.output_layer or model.module.base_model is model.module:
         return None
@@ -124,7 +124,7 @@ def _frozen_head(patient: Patient, model: LibraryModel) -> Finding | None:
     )
 
 
-def _frozen_tokens(patient: Patient, model: LibraryModel) -> Finding | None:
+def _frozen_tokens(patient: TracedPatient, model: LibraryModel) -> Finding | None:
     """Rows that `resize_token_embeddings` added, which the batch uses and nothing trains."""
     if "embedding" not in patient.trace.used_parameters.values():
         return None

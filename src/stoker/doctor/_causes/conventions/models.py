@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 
 
 class LibraryModel(NamedTuple):
@@ -34,7 +34,7 @@ class LibraryModel(NamedTuple):
         return self.module.get_output_embeddings()  # type: ignore[no-any-return]
 
 
-def library_model(patient: Patient) -> LibraryModel | None:
+def library_model(patient: TracedPatient) -> LibraryModel | None:
     for module, name in patient.index.module_names.items():
         # Wrappers pass attributes on, so the class is asked.
         if hasattr(type(module), "base_model_prefix") and hasattr(

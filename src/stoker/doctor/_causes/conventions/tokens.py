@@ -9,14 +9,14 @@ from torch import Tensor
 from stoker._run.findings import Finding
 from stoker.doctor._causes.conventions.models import LibraryModel, library_model
 from stoker.doctor._causes.paths.sequences import real_positions
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
 _BATCHES, _MIN_SEQUENCES, _MIN_EMPTY, _EMPTY_SHARE = 8, 8, 3, 0.05
 _SPECIAL = ("pad_token_id", "bos_token_id", "eos_token_id")
 
 
-def end_token(patient: Patient) -> Finding | None:
+def end_token(patient: TracedPatient) -> Finding | None:
     """`generate` stops at the end token, which the model gives only if it has been a target."""
     model = library_model(patient)
     if not model or not model.can_generate:
@@ -99,13 +99,13 @@ def _entry(batch: Any, key: str) -> Tensor | None:
     return value if _is_tokens(value) else None
 
 
-def _argument(patient: Patient, key: str) -> Tensor | None:
+def _argument(patient: TracedPatient, key: str) -> Tensor | None:
     """What the model was given under this name, or else what the batch holds."""
     sources = [*(call.arguments[1] for call in patient.trace.module_calls[:1]), patient.batch]
     return next((x for source in sources if (x := _entry(source, key)) is not None), None)
 
 
-def sequences_without_targets(patient: Patient) -> Finding | None:
+def sequences_without_targets(patient: TracedPatient) -> Finding | None:
     """Masking the prompts may mask whole sequences, which then teach nothing."""
     labels, model = _entry(patient.batch, "labels"), library_model(patient)
     if labels is None or not model or not model.can_generate or (labels[:, 1] != -100).all():
@@ -123,7 +123,7 @@ def sequences_without_targets(patient: Patient) -> Finding | None:
     )
 
 
-def start_token(patient: Patient) -> Iterator[Finding]:
+def start_token(patient: TracedPatient) -> Iterator[Finding]:
     model = library_model(patient)
     if not model or _has_stock_ids(model):
         return

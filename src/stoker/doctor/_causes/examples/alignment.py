@@ -10,7 +10,7 @@ from torch.nn import functional
 from stoker._run.findings import Finding
 from stoker._utils import trees
 from stoker.doctor._causes.examples.roles import Roles, roles_of
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import is_fixed, pick, reachable_indices, reading, tensors_of
 
 _MIN_SIDE, _SIDE, _SCREENED, _CONFIRMED, _ANGLES = 6, 16, 8, 32, 24
@@ -28,7 +28,7 @@ _TURNS = {
 }
 
 
-def misaligned_targets(patient: Patient) -> Finding | None:
+def misaligned_targets(patient: TracedPatient) -> Finding | None:
     if sum(x.ndim > 2 for x in tensors_of(patient.batch)) < 2:
         return None
     roles = roles_of(patient.batch, patient.trace)
@@ -42,7 +42,7 @@ def misaligned_targets(patient: Patient) -> Finding | None:
     return _augmented_apart(patient, roles) or _turned(patient, roles)
 
 
-def _augmented_apart(patient: Patient, roles: Roles) -> Finding | None:
+def _augmented_apart(patient: TracedPatient, roles: Roles) -> Finding | None:
     """Between two reads of an example, its image and its target must make the same motion."""
     indices = reachable_indices(patient.train)
     if indices is None or is_fixed(patient.train):
@@ -76,7 +76,7 @@ def _augmented_apart(patient: Patient, roles: Roles) -> Finding | None:
     )
 
 
-def _turned(patient: Patient, roles: Roles) -> Finding | None:
+def _turned(patient: TracedPatient, roles: Roles) -> Finding | None:
     """A target that is always transposed, say, fits its image only once that is undone."""
     for count in (1, _CONFIRMING_BATCHES):
         batches = patient.batches(count) if count > 1 else [patient.batch]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from stoker._run.findings import Finding
 from stoker.doctor._measurements import BINARY_LOSSES
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Trace
 
@@ -13,11 +13,11 @@ _IGNORED, _LABEL_BATCHES, _MIN_SEQUENCES, _SHOWN = -100, 32, 128, 8
 _TRACED_BATCHES, _MIN_EXAMPLES, _MIN_OUTPUTS, _MOST_OUTPUTS = 4, 32, 4, 0.8
 
 
-def constant_targets(patient: Patient) -> Finding | None:
+def constant_targets(patient: TracedPatient) -> Finding | None:
     return _same_answer(patient) or _always_on(patient)
 
 
-def _same_answer(patient: Patient) -> Finding | None:
+def _same_answer(patient: TracedPatient) -> Finding | None:
     """Masking or truncation has left only a marker or an end token."""
     comparisons = patient.trace.comparisons
     if len(comparisons) != 1 or comparisons[0].mask is None or len(_answers(patient.batch)) != 1:
@@ -55,7 +55,7 @@ def _answers(batch: object) -> set[tuple[int, ...]]:
     return found
 
 
-def _always_on(patient: Patient) -> Finding | None:
+def _always_on(patient: TracedPatient) -> Finding | None:
     """Outputs that are always 0 are left alone, as rare labels look like that."""
     if patient.index.is_adversarial or (on := _outputs_on(patient.trace)) is None:
         return None

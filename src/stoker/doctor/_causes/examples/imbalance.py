@@ -11,13 +11,13 @@ from stoker._run.findings import Finding
 from stoker.doctor._causes.examples import passes
 from stoker.doctor._causes.examples.roles import Roles, class_numbers
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 
 _MAJORITY, _SUSPECT_MAJORITY, _MAX_CLASSES, _EXAMPLES, _MIN_TARGETS = 0.8, 0.7, 100, 1024, 128
 _MIN_RARE, _RARE_RECALL, _COLLAPSED, _STILL_FALLING = 8, 0.03, 0.01, 0.08
 
 
-def one_class(patient: Patient, evidence: Evidence) -> str | None:
+def one_class(patient: TracedPatient, evidence: Evidence) -> str | None:
     """It waits, as many a model starts out with the majority and finds the rare classes later."""
     if not passes.is_late(evidence) or not passes.can_score(patient):
         return None
@@ -30,7 +30,7 @@ def one_class(patient: Patient, evidence: Evidence) -> str | None:
     return "the model predicts only one class" if found else None
 
 
-def class_imbalance(patient: Patient, evidence: Evidence) -> Finding | None:
+def class_imbalance(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     found: Finding | None = evidence.results.get("imbalance")
     return found
 
@@ -46,7 +46,7 @@ def _majority_share(roles: Roles, batches: list[Any]) -> float:
     return int(values.unique(return_counts=True)[1].max()) / len(values) if len(values) else 0.0
 
 
-def _imbalance(patient: Patient, evidence: Evidence, roles: Roles) -> Finding | None:
+def _imbalance(patient: TracedPatient, evidence: Evidence, roles: Roles) -> Finding | None:
     batches = evidence.batches(patient, 4)
     if _majority_share(roles, batches) < _SUSPECT_MAJORITY:
         return None

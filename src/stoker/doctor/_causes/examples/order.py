@@ -14,7 +14,7 @@ from stoker.doctor._causes.examples.probe import predictability
 from stoker.doctor._causes.examples.roles import Roles
 from stoker.doctor._checks.forks import can_fork
 from stoker.doctor._evidence import READ, Evidence
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import (
     can_peek_in_use,
     is_shuffled,
@@ -27,7 +27,7 @@ _MIN_BATCHES, _SCORED, _TRIAL_STEPS, _PROBED_BATCHES, _PROBED_ROWS = 20, 8, 24, 
 _RISE_OF_LOSS, _GAIN_OF_LOSS, _SHARE_OF_FALL = 0.15, 0.08, 0.05
 
 
-def forgetting(patient: Patient, evidence: Evidence) -> str | None:
+def forgetting(patient: TracedPatient, evidence: Evidence) -> str | None:
     """The loss jumps at each new block, and an example tells where in the epoch it stands."""
     data, means = patient.train, evidence.curve.means
     if is_shuffled(data) or not can_peek_in_use(data) or not can_fork(patient):
@@ -52,7 +52,7 @@ def _exceeds(evidence: Evidence, loss: float, other: float, share: float) -> boo
     return loss - other > max(share * abs(other), _SHARE_OF_FALL * fall)
 
 
-def unshuffled_data(patient: Patient, evidence: Evidence) -> Finding | None:
+def unshuffled_data(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     batches = list(evidence.batches(patient, _TRIAL_STEPS + _SCORED))
     scored = batches[1::4]
     mixed = [batch for place, batch in enumerate(batches) if place % 4 != 1]

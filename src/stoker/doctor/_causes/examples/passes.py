@@ -14,7 +14,7 @@ from stoker._utils import rng, trees
 from stoker.doctor._causes.examples.roles import Roles, class_numbers, roles_of
 from stoker.doctor._checks.forks import forked, micro_batches
 from stoker.doctor._evidence import FORWARD, READ, Evidence
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 from stoker.doctor._sampling import draw, reachable_indices, tensors_of
 
 _MAX_BATCHES, _MAX_VALUES, _TRIAL_STEP = 32, 2**25, 1.2
@@ -25,7 +25,7 @@ VALIDATION_IS_WORSE = "validation is worse"
 Preparation = Callable[[contextlib.ExitStack], object]
 
 
-def roles_in(patient: Patient, evidence: Evidence) -> Roles | None:
+def roles_in(patient: TracedPatient, evidence: Evidence) -> Roles | None:
     if "roles" not in evidence.results:
         has_pair = len(tensors_of(patient.batch)) > 1
         found = roles_of(patient.batch, patient.forward_trace) if has_pair else None
@@ -35,7 +35,12 @@ def roles_in(patient: Patient, evidence: Evidence) -> Roles | None:
 
 
 def sample(
-    patient: Patient, evidence: Evidence, examples: int, *, valid: bool = False, least: int = 0
+    patient: TracedPatient,
+    evidence: Evidence,
+    examples: int,
+    *,
+    valid: bool = False,
+    least: int = 0,
 ) -> list[Any]:
     """About so many training or validation examples, in batches no larger than training's."""
     data, rows = patient.valid if valid else patient.train, trees.count_examples(patient.batch)
@@ -57,7 +62,7 @@ def sample(
 
 
 @contextlib.contextmanager
-def scoring(patient: Patient, *, training: bool = False) -> Iterator[contextlib.ExitStack]:
+def scoring(patient: TracedPatient, *, training: bool = False) -> Iterator[contextlib.ExitStack]:
     """A sandbox without gradients, in eval mode or in the modes of training."""
     with patient.sandbox(), torch.no_grad(), contextlib.ExitStack() as stack:
         if not training:
@@ -67,14 +72,14 @@ def scoring(patient: Patient, *, training: bool = False) -> Iterator[contextlib.
         yield stack
 
 
-def losses_on(patient: Patient, batches: Sequence[Any]) -> list[float]:
+def losses_on(patient: TracedPatient, batches: Sequence[Any]) -> list[float]:
     """Call it within `scoring`. Each call draws the same random numbers."""
     rng.reseed(0)
     parts = (trees.clone(patient.part_that_fits(batch)) for batch in batches)
     return [_loss_on(patient, part) for part in parts]
 
 
-def _loss_on(patient: Patient, batch: Any) -> float:
+def _loss_on(patient: TracedPatient, batch: Any) -> float:
     try:
         return float(patient.algorithm.evaluate_batch(batch)[0])
     except RuntimeError as error:
@@ -85,7 +90,7 @@ def _loss_on(patient: Patient, batch: Any) -> float:
 
 
 def mean_loss(
-    patient: Patient,
+    patient: TracedPatient,
     evidence: Evidence,
     batches: Sequence[Any],
     *,
@@ -98,7 +103,7 @@ def mean_loss(
         return statistics.fmean(losses_on(patient, batches))
 
 
-def outputs_differ(patient: Patient, *pair: Sequence[Any], training: bool = False) -> bool:
+def outputs_differ(patient: TracedPatient, *pair: Sequence[Any], training: bool = False) -> bool:
     """Whether the model itself gives other outputs for the second batches than for the first."""
     outputs: list[str] = []
     with scoring(patient, training=training) as stack:
@@ -110,14 +115,14 @@ def outputs_differ(patient: Patient, *pair: Sequence[Any], training: bool = Fals
     return outputs[: len(outputs) // 2] != outputs[len(outputs) // 2 :]
 
 
-def can_score(patient: Patient) -> bool:
+def can_score(patient: TracedPatient) -> bool:
     """A game has no one loss, and an algorithm of the user's need not have `evaluate_batch`."""
     own = type(patient.algorithm).evaluate_batch is not Algorithm.evaluate_batch
     return own and not patient.index.is_adversarial
 
 
 def class_scores(
-    patient: Patient, evidence: Evidence, roles: Roles, batches: Sequence[Any]
+    patient: TracedPatient, evidence: Evidence, roles: Roles, batches: Sequence[Any]
 ) -> tuple[Tensor, Tensor] | None:
     """The model's score for each class, and the true class, of each example or pixel."""
     evidence.budget.spend(len(batches) * FORWARD)
@@ -146,7 +151,7 @@ def class_scores(
     return (scores[counted], labels[counted]) if counted.float().mean() > 0.5 else None
 
 
-def _ends_squashed(patient: Patient) -> bool:
+def _ends_squashed(patient: TracedPatient) -> bool:
     inside = [call.name for call in patient.forward_trace.functions if call.where is not None]
     return "sigmoid" in inside[-3:]
 
@@ -163,7 +168,7 @@ def _as_scores(output: Tensor, labels: Tensor) -> Tensor | None:
 
 
 def loss_after_training(
-    patient: Patient,
+    patient: TracedPatient,
     evidence: Evidence,
     batches: Sequence[Any],
     scored: Sequence[Any],

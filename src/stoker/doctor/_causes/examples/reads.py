@@ -10,14 +10,14 @@ from stoker._data.source import samplers_of
 from stoker._probing.refusals import NOT_SAFE, UncheckableError
 from stoker._run.findings import Finding
 from stoker._utils import rng, trees
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import draw, is_fixed, pick, reachable_indices, reading, tensors_of
 
 _MIN_COPIES, _CONFIRMED, _READ_AGAIN = 4, 16, 2
 _IN_PLACE_FIX = "Copy the example in `__getitem__` before a transform that works in place."
 
 
-def repeated_examples(patient: Patient) -> Finding | None:
+def repeated_examples(patient: TracedPatient) -> Finding | None:
     data = patient.train
     for sampler in samplers_of(data):
         if type(sampler) is WeightedRandomSampler and hasattr(data.dataset, "__len__"):
@@ -57,7 +57,7 @@ def _shared_input(batch: Any) -> Tensor | None:
     return x if is_same else None
 
 
-def changing_data(patient: Patient) -> Finding | None:
+def changing_data(patient: TracedPatient) -> Finding | None:
     """With the same random numbers, does reading an example change it, and no other example?"""
     indices = reachable_indices(patient.train)
     if indices is None or len(indices) < 2 * _READ_AGAIN or is_fixed(patient.train):

@@ -12,7 +12,7 @@ from stoker.doctor._causes.examples import passes
 from stoker.doctor._checks.forks import can_fork
 from stoker.doctor._evidence import Evidence
 from stoker.doctor._model_index import described, owner
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
 _EXAMPLES, _MIN_EXAMPLES, _TRIAL_STEPS, _SCORED = 128, 16, 12, 3
@@ -20,7 +20,7 @@ _UNEVEN, _SMALL, _OFFSET, _UNIT = 20.0, 0.1, 4.0, 0.01
 _STILL_HIGH, _MIN_GAIN, _GAIN_RATIO = 0.2, 0.1, 2.5
 
 
-def uneven_features(patient: Patient, evidence: Evidence) -> str | None:
+def uneven_features(patient: TracedPatient, evidence: Evidence) -> str | None:
     start = evidence.curve.start or 0
     if not passes.is_settled(evidence) or evidence.warming_up:
         return None
@@ -33,7 +33,7 @@ def uneven_features(patient: Patient, evidence: Evidence) -> str | None:
     return f"the features that reach {described(found[0])} are far from standardised"
 
 
-def unscaled_features(patient: Patient, evidence: Evidence) -> Finding | None:
+def unscaled_features(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     if not (found := _features(patient, evidence)):
         return None
     name, layer, x = found
@@ -63,7 +63,7 @@ def unscaled_features(patient: Patient, evidence: Evidence) -> Finding | None:
 
 
 def _features(
-    patient: Patient, evidence: Evidence, *, is_high: bool = True
+    patient: TracedPatient, evidence: Evidence, *, is_high: bool = True
 ) -> tuple[str, nn.Linear, Tensor] | None:
     """The first layer that learns and its inputs, if those are suspect."""
     if "features" in evidence.results:
@@ -112,14 +112,14 @@ def _is_suspect(x: Tensor) -> bool:
     return float(spreads[varies].median()) < limit
 
 
-def _restart(patient: Patient, layer: nn.Linear) -> None:
+def _restart(patient: TracedPatient, layer: nn.Linear) -> None:
     """The optimizer's running averages are of the old gradients. Both trials go without them."""
     for optimizer in patient.optimizers:
         optimizer.state.update({p: {} for p in layer.parameters() if p in optimizer.state})
 
 
 def _standardise(
-    patient: Patient, layer: nn.Linear, x: Tensor, stack: contextlib.ExitStack
+    patient: TracedPatient, layer: nn.Linear, x: Tensor, stack: contextlib.ExitStack
 ) -> None:
     """The layer computes the same as before, but its weights now meet standardised features."""
     spreads, means = torch.std_mean(x, 0)

@@ -12,7 +12,7 @@ from stoker.doctor._causes.examples.probe import EXAMPLES, Predictability, predi
 from stoker.doctor._causes.examples.roles import Roles, changed, roles_of
 from stoker.doctor._checks.curves import BLOCK
 from stoker.doctor._evidence import FORWARD, Evidence
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
 _PAIRING_FIX = (
@@ -26,7 +26,7 @@ _WEAK = 0.33  # This is a correlation, or one as a share of the other split's.
 _MIN_ROWS, _MIN_COLUMNS, _MAX_COLUMNS, _CONFIRMING_BATCHES, _COPY = 8, 3, 512, 8, 1 - 1e-6
 
 
-def unexplained_targets(patient: Patient, evidence: Evidence) -> str | None:
+def unexplained_targets(patient: TracedPatient, evidence: Evidence) -> str | None:
     """A falling loss proves nothing if the model may know the examples, or the mean mask."""
     if not passes.is_settled(evidence) or patient.index.is_adversarial:
         return None
@@ -46,14 +46,14 @@ def unexplained_targets(patient: Patient, evidence: Evidence) -> str | None:
     return "a simple probe can hardly predict the targets from the inputs"
 
 
-def _is_blind(patient: Patient, evidence: Evidence) -> bool:
+def _is_blind(patient: TracedPatient, evidence: Evidence) -> bool:
     """Whether the latest step's loss would have been about the same with other targets."""
     known = [one for one in patient.forward_trace.comparisons if one.shuffled_loss > 0]
     is_blind = all(one.loss > (1 - _TELLS_APART) * one.shuffled_loss for one in known)
     return bool(known) and is_blind and evidence.step >= _MIN_STEPS
 
 
-def _may_know_by_heart(patient: Patient, evidence: Evidence) -> bool:
+def _may_know_by_heart(patient: TracedPatient, evidence: Evidence) -> bool:
     """In the first epoch each example is new, so there the training loss is a held-out loss."""
     curve, epoch = evidence.curve, count_batches(patient.train) or evidence.step
     if evidence.step < _MIN_EPOCHS * epoch or curve.start is None:
@@ -66,7 +66,7 @@ def _may_know_by_heart(patient: Patient, evidence: Evidence) -> bool:
     return level > start - _FIRST_EPOCH_FALL * abs(start)
 
 
-def unrelated_targets(patient: Patient, evidence: Evidence) -> Finding | None:
+def unrelated_targets(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     if patient.index.is_adversarial or not (roles := passes.roles_in(patient, evidence)):
         return None
     train = passes.sample(patient, evidence, EXAMPLES, least=_SCREENED)
@@ -127,7 +127,9 @@ def _with_other_targets(roles: Roles, batches: list[Any]) -> list[Any]:
     return [changed(batch, roles.target, lambda y: y.roll(1, 0)) for batch in batches]
 
 
-def _tells_apart(patient: Patient, evidence: Evidence, roles: Roles, batches: list[Any]) -> bool:
+def _tells_apart(
+    patient: TracedPatient, evidence: Evidence, roles: Roles, batches: list[Any]
+) -> bool:
     """Whether the model's loss is clearly higher with other examples' targets."""
     if not passes.can_score(patient):
         return False
@@ -135,7 +137,7 @@ def _tells_apart(patient: Patient, evidence: Evidence, roles: Roles, batches: li
     return gap > max(_TELLS_APART * abs(other), 3 * noise)
 
 
-def _has_faint_skill(patient: Patient, evidence: Evidence, roles: Roles) -> bool:
+def _has_faint_skill(patient: TracedPatient, evidence: Evidence, roles: Roles) -> bool:
     """A signal that is too weak for the probes may show in the loss on more examples."""
     if not passes.can_score(patient) or evidence.budget.left < _FAINT_COST:
         return False
@@ -146,7 +148,7 @@ def _has_faint_skill(patient: Patient, evidence: Evidence, roles: Roles) -> bool
 
 
 def _gap(
-    patient: Patient, evidence: Evidence, roles: Roles, batches: list[Any]
+    patient: TracedPatient, evidence: Evidence, roles: Roles, batches: list[Any]
 ) -> tuple[float, float, float]:
     """What other examples' targets add to the loss, its standard error, and the loss with them."""
     evidence.budget.spend(2 * len(batches))
@@ -158,7 +160,7 @@ def _gap(
     return statistics.fmean(gaps), noise, statistics.fmean(other)
 
 
-def _is_used(patient: Patient, evidence: Evidence, roles: Roles, batch: Any) -> bool:
+def _is_used(patient: TracedPatient, evidence: Evidence, roles: Roles, batch: Any) -> bool:
     if not passes.can_score(patient):
         return False
     pair = [batch], _with_other_targets(roles, [batch])
@@ -170,7 +172,7 @@ def _is_used(patient: Patient, evidence: Evidence, roles: Roles, batch: Any) -> 
     return len({passes.mean_loss(patient, evidence, batches) for batches in pair}) > 1
 
 
-def target_leak(patient: Patient) -> Finding | None:
+def target_leak(patient: TracedPatient) -> Finding | None:
     """A column of the input that is the target, up to its scale."""
     tensors = tensors_of(patient.batch)
     if not any(x.ndim in (2, 3) and _MIN_COLUMNS <= x[0].numel() <= _MAX_COLUMNS for x in tensors):

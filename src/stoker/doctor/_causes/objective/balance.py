@@ -19,7 +19,7 @@ from stoker.doctor._checks.forks import Fork, forked, micro_batches, updater_to_
 from stoker.doctor._evidence import BACKWARD, FORWARD, Evidence
 from stoker.doctor._loss_graph import LossGraph, Node
 from stoker.doctor._loss_recorder import LossRecorder
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._trace import Trace
 from stoker.evaluation._evaluator import Result
 
@@ -48,7 +48,7 @@ class _Suspicion(NamedTuple):
     price: float | None = None
 
 
-def lopsided(patient: Patient, evidence: Evidence) -> str | None:
+def lopsided(patient: TracedPatient, evidence: Evidence) -> str | None:
     if evidence.step < _MIN_STEPS or evidence.warming_up or patient.index.is_adversarial:
         return None
     try:
@@ -106,7 +106,7 @@ def _price(penalty: Term) -> float:
     return float(spread - penalty.score({x: x.filled(0) for x in outputs}))
 
 
-def unbalanced_loss(patient: Patient, evidence: Evidence) -> Finding | None:
+def unbalanced_loss(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     """Train a copy with the terms weighted anew, and see whether the starved one then learns."""
     suspicion: _Suspicion = evidence.results["terms"]
     if updater_to_fork(patient).uses_closure:
@@ -158,7 +158,7 @@ class _WithLoss(ForwardPass):
 class _Trial:
     """A fork's passes, in which each term of the loss is at hand."""
 
-    def __init__(self, patient: Patient, fork: Fork, suspicion: _Suspicion) -> None:
+    def __init__(self, patient: TracedPatient, fork: Fork, suspicion: _Suspicion) -> None:
         self._names, self._fork = patient.index.parameter_names, fork
         self._plain = fork.updater.forward
         self._suspicion, self._optimized = suspicion, set(parameters_of(fork.updater.optimizer))

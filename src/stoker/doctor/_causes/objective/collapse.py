@@ -14,14 +14,14 @@ from stoker._utils import trees
 from stoker.doctor._causes.examples import passes
 from stoker.doctor._checks.losses import supervised
 from stoker.doctor._evidence import FORWARD, Evidence
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 
 _MIN_SIZE = 4  # So many examples and dimensions are needed.
 _ONE_POINT = 0.1  # This is the distance of the outputs' directions from their mean.
 _SAME_LOSS = 0.05  # This is a share of the loss's fall.
 
 
-def collapsed_outputs(patient: Patient, evidence: Evidence) -> Finding | None:
+def collapsed_outputs(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     """A model that only guesses its targets' mean is constant too, but there the point matters."""
     start, trace = evidence.curve.start, patient.forward_trace
     if start is None or not passes.can_score(patient) or supervised(trace, patient.batch):
@@ -67,7 +67,7 @@ def _point(rows: Tensor, seed: int) -> Tensor:
 
 
 @contextmanager
-def changing_outputs(patient: Patient, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def changing_outputs(patient: TracedPatient, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Within it, the tensors that the model hands to the evaluator pass through `change`."""
     depth = 0
 

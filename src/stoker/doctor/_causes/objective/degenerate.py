@@ -13,7 +13,7 @@ from stoker.doctor._causes.objective import operands, optimum, reading
 from stoker.doctor._causes.objective.reading import Problem, Term
 from stoker.doctor._evidence import DRY_RUN, Evidence
 from stoker.doctor._loss_graph import Node
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._trace import Trace
 
 _BATCHES = 4  # One batch may meet a margin, or hold nothing to learn from.
@@ -27,7 +27,7 @@ _FLAT_MODEL_FIX = (
 )
 
 
-def degenerate_loss(patient: Patient) -> Finding | None:
+def degenerate_loss(patient: TracedPatient) -> Finding | None:
     trace = patient.trace
     if any(comparison.problem for comparison in trace.comparisons):
         return None  # That is `bad-targets`.
@@ -57,7 +57,7 @@ def _responds(loss: Node) -> bool:
     return not torch.allclose(first, second)
 
 
-def _on_other_batches(patient: Patient, holds: Callable[[Any], bool]) -> int | None:
+def _on_other_batches(patient: TracedPatient, holds: Callable[[Any], bool]) -> int | None:
     """On how many more batches it holds; `None` if one disproves it."""
     count = 0
     with contextlib.suppress(UncheckableError):  # As with a stream, one batch must do.
@@ -68,12 +68,12 @@ def _on_other_batches(patient: Patient, holds: Callable[[Any], bool]) -> int | N
     return count
 
 
-def _recurs(patient: Patient, problem: Problem, batch: Any) -> bool:
+def _recurs(patient: TracedPatient, problem: Problem, batch: Any) -> bool:
     found = _problems(patient, patient.dry_run(batch, backward=False), batch)
     return any(other.fix == problem.fix for other in found)
 
 
-def gone_flat(patient: Patient, evidence: Evidence) -> Finding | None:
+def gone_flat(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     """The outputs have run into a clamp or a saturated activation, and cannot come back."""
     for batch in evidence.batches(patient, _BATCHES):
         evidence.budget.spend(DRY_RUN)
@@ -97,7 +97,7 @@ def _is_flat(trace: Trace) -> bool:
     return bool(sizes and trace.losses) and not any(sizes)
 
 
-def _problems(patient: Patient, trace: Trace, batch: object) -> Iterator[Problem]:
+def _problems(patient: TracedPatient, trace: Trace, batch: object) -> Iterator[Problem]:
     yield from operands.wrong_operands(trace, batch)
     for loss in filter(reading.is_small, reading.losses_of(trace)[-1:]):
         terms = [term for term in reading.terms_of(loss) if term.node.learns and term.factor]

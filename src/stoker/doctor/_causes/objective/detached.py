@@ -8,14 +8,14 @@ from stoker.doctor._causes.objective import reading
 from stoker.doctor._causes.objective.reading import Term
 from stoker.doctor._loss_graph import Cut, Node
 from stoker.doctor._loss_recorder import SUMS
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 
 _CUTTING = {"detach", "data", "tensor", "as_tensor", "argmax", "max", "gt", "ge", "lt", "le", "eq"}
 _CUTTING |= {"long", "int", "bool", "to"}
 _ROUND_DIGITS = 3  # A weight that a person wrote has no more digits than this.
 
 
-def detached_term(patient: Patient) -> Finding | None:
+def detached_term(patient: TracedPatient) -> Finding | None:
     trace = patient.trace
     for loss in reading.losses_of(trace):
         for term, how in (*_cut_terms(loss), *_numbers_added(loss, trace.graph.numbers)):

@@ -11,7 +11,7 @@ from stoker.doctor._causes.objective import reading
 from stoker.doctor._causes.objective.reading import SOFTMAXES, VIEWS, Problem, before_views
 from stoker.doctor._loss_graph import Node
 from stoker.doctor._measurements import VALUE_LOSSES
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._trace import Trace
 
 _LOGIT_LOSSES = ("cross_entropy", "binary_cross_entropy_with_logits", "log_softmax")
@@ -24,7 +24,7 @@ _MIN_TARGETS, _MAX_HEAD_NODES = 8, 30
 _REMOVE = "Remove that activation, or choose one that covers the targets, or scale them to fit it."
 
 
-def output_activation(patient: Patient) -> Finding | None:
+def output_activation(patient: TracedPatient) -> Finding | None:
     trace = patient.trace
     if not trace.double_activations:
         for search in (_logits, _values, _softmax_axes):

@@ -6,7 +6,7 @@ from stoker._run.findings import Finding
 from stoker.doctor._causes.objective import reading
 from stoker.doctor._causes.objective.reading import RESHAPES, SOFTMAXES, before_views
 from stoker.doctor._loss_graph import Node
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._tracing import is_outer
 
 _SQUASHES = ("sigmoid", "tanh", "relu", *SOFTMAXES)
@@ -15,7 +15,7 @@ _THRESHOLDS = ("gt", "ge", "lt", "le", "greater", "round", "long", "int", "bool"
 _SURE = 10.0  # In 32 bits, the sigmoid of this logit is not yet 0 or 1.
 
 
-def broken_metric(patient: Patient) -> Finding | None:
+def broken_metric(patient: TracedPatient) -> Finding | None:
     graph = patient.trace.graph
     reported = {node: f"`{key}`" for key, node in graph.metrics.items() if "loss/" not in key}
     for metric in (*reported, *graph.numbers):

@@ -17,7 +17,7 @@ from stoker.doctor._checks.forks import has_rates, updater_to_fork
 from stoker.doctor._checks.losses import supervised
 from stoker.doctor._evidence import Evidence
 from stoker.doctor._model_index import listed
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 
 _GOOD_PACE = 0.03  # A weight matrix that moves by this share in a step learns fast, and safely.
 # A rate is worth raising by the first factor. It is a fault at the second, and at any of them if
@@ -32,7 +32,7 @@ _WELL_BELOW, _AT_BEST = 0.25, 0.99  # These are shares of the first loss, and of
 Attempt = Callable[[Trials], Finding | None]
 
 
-def try_changes(patient: Patient, evidence: Evidence) -> Finding | None:
+def try_changes(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     """A higher or lower rate is tried last, as it makes up for many a wrong setting."""
     if evidence.need_not_fall() or not (rate := _own_rate(patient, evidence)) >= 0:
         # A negative cosine that rests at its floor looks like a policy's loss, which need not fall.
@@ -62,7 +62,7 @@ def try_changes(patient: Patient, evidence: Evidence) -> Finding | None:
     return found if found and found.severity != "note" else collapse or found
 
 
-def _own_rate(patient: Patient, evidence: Evidence) -> float:
+def _own_rate(patient: TracedPatient, evidence: Evidence) -> float:
     """The rate at which the run did its training, and not the last of a schedule; NaN if none."""
     updater = updater_to_fork(patient)
     if not has_rates(updater):
@@ -101,12 +101,12 @@ def _reset_settings(found: list[settings.Suspect], trials: Trials) -> Finding | 
     )
 
 
-def _share_frozen(patient: Patient, weights: dict[str, Tensor]) -> float:
+def _share_frozen(patient: TracedPatient, weights: dict[str, Tensor]) -> float:
     count = sum(map(Tensor.numel, weights.values()))
     return count / sum(map(Tensor.numel, patient.model.parameters())) if count else 0.0
 
 
-def _thaw(patient: Patient, weights: dict[str, Tensor], trials: Trials) -> Finding | None:
+def _thaw(patient: TracedPatient, weights: dict[str, Tensor], trials: Trials) -> Finding | None:
     outcome = trials.run(edit=functools.partial(frozen.thawed, list(weights.values())))
     if not trials.wins(outcome, _THAWED_GAIN):
         return None
@@ -130,7 +130,7 @@ def _thaw(patient: Patient, weights: dict[str, Tensor], trials: Trials) -> Findi
 
 
 def _judge_rate(
-    patient: Patient, evidence: Evidence, blind_share: float, is_hot: bool, trials: Trials
+    patient: TracedPatient, evidence: Evidence, blind_share: float, is_hot: bool, trials: Trials
 ) -> Finding | None:
     if not (found := _change_rate(patient, blind_share, is_hot, trials)):
         return None
@@ -147,7 +147,7 @@ def _judge_rate(
     return found
 
 
-def _began_untrained(patient: Patient, evidence: Evidence) -> bool:
+def _began_untrained(patient: TracedPatient, evidence: Evidence) -> bool:
     """A rate for fine-tuning is far too low for a library's model that was never loaded."""
     if not (model := library_model(patient)):
         return False
@@ -158,7 +158,7 @@ def _began_untrained(patient: Patient, evidence: Evidence) -> bool:
 
 
 def _change_rate(
-    patient: Patient, blind_share: float, is_hot: bool, trials: Trials
+    patient: TracedPatient, blind_share: float, is_hot: bool, trials: Trials
 ) -> Finding | None:
     pace, rate = trials.control.pace, trials.rate
     if not rate:
@@ -202,7 +202,7 @@ def _raise_rate(trials: Trials, rates: list[float], *, is_fault: bool) -> Findin
     return None
 
 
-def _try_adam(patient: Patient, trials: Trials) -> Finding | None:
+def _try_adam(patient: TracedPatient, trials: Trials) -> Finding | None:
     """Where the layers' gradients differ by orders, no one rate of SGD suits them all."""
     is_sparse = any(getattr(module, "sparse", None) is True for module in patient.model.modules())
     if is_sparse or not trials.can_afford(1):  # Adam takes no sparse gradients.

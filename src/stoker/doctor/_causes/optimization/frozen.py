@@ -11,7 +11,7 @@ from stoker._utils.devices import is_dense
 from stoker.doctor._checks.forks import Fork
 from stoker.doctor._initial_weights import sampled
 from stoker.doctor._model_index import owner
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 
 _MAX_THAWED_ELEMENTS = 2**26  # More may leave no room for their gradients and optimizer state.
 _MIN_ELEMENTS, _UNIFORM_TOLERANCE = 64, 0.1
@@ -19,7 +19,7 @@ _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-def frozen_weights(patient: Patient) -> dict[str, Tensor]:
+def frozen_weights(patient: TracedPatient) -> dict[str, Tensor]:
     """Those that the step uses, in that order, if they are few enough to be trained in a fork."""
     frozen = {
         patient.index.parameter_names[weight]: weight
@@ -31,7 +31,7 @@ def frozen_weights(patient: Patient) -> dict[str, Tensor]:
     return {name: frozen[name] for name in patient.forward_trace.used_parameters if name in frozen}
 
 
-def never_trained(patient: Patient, frozen: dict[str, Tensor]) -> list[str]:
+def never_trained(patient: TracedPatient, frozen: dict[str, Tensor]) -> list[str]:
     """The frozen layers, if they hold what an initialisation left in them. Else none."""
     modules = patient.index.modules_by_name
     layers = {name: modules.get(name) for name in map(owner, frozen)}

@@ -9,7 +9,7 @@ import torch
 from stoker._algorithms.updater import Updater
 from stoker.doctor._checks.forks import Fork
 from stoker.doctor._model_index import listed
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 
 # Decay that is added to the gradient, and the share of each weight that decoupled decay takes.
 _COUPLED_DECAY, _DECOUPLED_DECAY = 5e-3, 2e-3
@@ -32,7 +32,7 @@ class Suspect(NamedTuple):
     usual_text: str
 
 
-def suspects(patient: Patient, updater: Updater, rate: float) -> list[Suspect]:
+def suspects(patient: TracedPatient, updater: Updater, rate: float) -> list[Suspect]:
     groups = updater.optimizer.param_groups
     found = [
         Suspect(place, key, usual, f"`{key}={group[key]!r}`", f"`{key}={usual!r}`")
@@ -71,7 +71,7 @@ def _unusual(group: dict[str, Any], rate: float) -> Iterator[tuple[str, Any]]:
         yield "maximize", False
 
 
-def _gradient_norm(patient: Patient) -> float:
+def _gradient_norm(patient: TracedPatient) -> float:
     sizes = {name: p.numel() for p, name in patient.index.parameter_names.items()}
     gradients = patient.dry_run(patient.batch).gradients
     norms = [found.rms * sizes[name] ** 0.5 for name, found in gradients.items() if found]

@@ -13,7 +13,7 @@ from stoker.doctor._checks.losses import supervised
 from stoker.doctor._dry_run import trace_step
 from stoker.doctor._evidence import Evidence
 from stoker.doctor._model_index import listed
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 
 _STALL_STEPS = 80
 _LITTLE_FALL = 0.25  # This is a share of the first loss.
@@ -26,7 +26,7 @@ _FAR_FALLEN, _OVERSHOOT = 0.15, 0.05  # These are shares of the first loss.
 _LARGE_RATE = 0.4  # This is a share of the weights' standard deviation.
 
 
-def stalled(patient: Patient, evidence: Evidence) -> str | None:
+def stalled(patient: TracedPatient, evidence: Evidence) -> str | None:
     """The loss has fallen little, or the model does about as well without its input."""
     curve, step = evidence.curve, evidence.step
     is_early = step < _STALL_STEPS or (evidence.warming_up and not evidence.is_last)
@@ -45,7 +45,7 @@ def stalled(patient: Patient, evidence: Evidence) -> str | None:
     return course if fell_little and share > LEARNT else None
 
 
-def diverging(patient: Patient, evidence: Evidence) -> str | None:
+def diverging(patient: TracedPatient, evidence: Evidence) -> str | None:
     """The loss has climbed, or it blew up and has hardly come below its start since."""
     curve = evidence.curve
     if curve.start is None or patient.index.is_adversarial:
@@ -63,7 +63,7 @@ def diverging(patient: Patient, evidence: Evidence) -> str | None:
     return None
 
 
-def large_steps(patient: Patient, evidence: Evidence) -> str | None:
+def large_steps(patient: TracedPatient, evidence: Evidence) -> str | None:
     """A rate that is too high may still let the loss fall some of the way."""
     curve = evidence.curve
     if (
@@ -93,7 +93,7 @@ def _has_overshot(curve: LossCurve) -> bool:
     return max(curve.means, default=0) > curve.first + max(_OVERSHOOT * abs(curve.first), 2 * noise)
 
 
-def frozen_at_random(patient: Patient, evidence: Evidence) -> str | None:
+def frozen_at_random(patient: TracedPatient, evidence: Evidence) -> str | None:
     """The loss still falls behind frozen random layers, but not as far as it could."""
     curve = evidence.curve
     if evidence.step < _STALL_STEPS or not curve.start or curve.level < _FAR_FALLEN * curve.start:
@@ -108,7 +108,7 @@ def _is_slow(curve: LossCurve) -> bool:
     return middle - curve.level < _SLOW_FALL * abs(middle) or curve.is_flat()
 
 
-def share_of_blind_loss(patient: Patient) -> float:
+def share_of_blind_loss(patient: TracedPatient) -> float:
     """The loss over the loss with outputs and targets mismatched; NaN if that cannot be told."""
     try:
         trace = patient.forward_trace
@@ -121,7 +121,7 @@ def share_of_blind_loss(patient: Patient) -> float:
         return math.nan
 
 
-def _loss_with_rolled_outputs(patient: Patient) -> float:
+def _loss_with_rolled_outputs(patient: TracedPatient) -> float:
     """Each output of the model goes to another example, whatever the loss then does with it."""
     rolled = 0
 

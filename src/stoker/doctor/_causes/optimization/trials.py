@@ -14,7 +14,7 @@ from stoker._utils import rng, trees
 from stoker.doctor import _initial_weights as initial_weights
 from stoker.doctor._checks.forks import Fork, forked, micro_batches, rates_for, updater_to_fork
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 
 # It changes a fork for the length of a block, and gives each group's rate from the run's own.
 Edit = Callable[[Fork, list[float]], contextlib.AbstractContextManager[list[float]]]
@@ -61,7 +61,7 @@ class Trials:
     """
 
     def __init__(
-        self, patient: Patient, evidence: Evidence, rate: float, changes: int, *, anew: bool
+        self, patient: TracedPatient, evidence: Evidence, rate: float, changes: int, *, anew: bool
     ) -> None:
         self._patient, self._evidence, self.rate, self.anew = patient, evidence, rate, anew
         batches = micro_batches(patient, evidence.batches(patient, _BATCHES))

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from stoker._run.findings import Finding
 from stoker.doctor._checks import reruns
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
 _MIN_TARGETS = 8
 _DRAWS = ("rand", "normal", "bernoulli", "multinomial")
 
 
-def target_in_series(patient: Patient) -> Finding | None:
+def target_in_series(patient: TracedPatient) -> Finding | None:
     """A series that ends with the very values to forecast, as a window or a decoder's input."""
     trace = patient.trace
     if len(trace.comparisons) != 1 or not trace.module_calls:

@@ -17,7 +17,7 @@ from stoker.doctor._checks.leakage import shifted_targets
 from stoker.doctor._checks.parameters import has_shut_gate
 from stoker.doctor._evidence import FORWARD, Evidence
 from stoker.doctor._model_index import owner
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import is_shuffled, tensors_of
 from stoker.doctor._trace import Trace
 from stoker.doctor._tracing import copied
@@ -30,7 +30,7 @@ _POSITIONS_FIX = (
 )
 
 
-def order_ignored(patient: Patient) -> Finding | None:
+def order_ignored(patient: TracedPatient) -> Finding | None:
     """Order is known to matter if equal tokens of one sequence have different targets."""
     trace = patient.trace
     if not (found := _attended(patient, trace)) or found.tensor.is_floating_point():
@@ -60,7 +60,7 @@ def order_ignored(patient: Patient) -> Finding | None:
     return None
 
 
-def order_after_stall(patient: Patient, evidence: Evidence) -> Finding | None:
+def order_after_stall(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     if not reruns.attends(patient.forward_trace):
         return None
     found = _attended(patient, trace_after_stall(patient, evidence))
@@ -78,13 +78,13 @@ def order_after_stall(patient: Patient, evidence: Evidence) -> Finding | None:
     return finding("order-ignored", message, _POSITIONS_FIX)
 
 
-def _attended(patient: Patient, trace: Trace) -> Sequences | None:
+def _attended(patient: TracedPatient, trace: Trace) -> Sequences | None:
     if not trace.module_calls or reruns.recurs(trace) or not reruns.attends(trace):
         return None
     return sequences_of(patient, trace.module_calls[0])
 
 
-def _is_blind_to_order(patient: Patient, found: Sequences) -> bool:
+def _is_blind_to_order(patient: TracedPatient, found: Sequences) -> bool:
     """Reverse the real positions. Positions may also come as another argument, which then stays."""
     places = torch.arange(found.real.shape[1], device=found.real.device).expand_as(found.real)
     first_real = found.real.int().argmax(1, keepdim=True)
@@ -107,7 +107,7 @@ def _is_blind_to_order(patient: Patient, found: Sequences) -> bool:
     return reruns.differ(first[0][1], changed[0][1])
 
 
-def steps_through_features(patient: Patient) -> Finding | None:
+def steps_through_features(patient: TracedPatient) -> Finding | None:
     """A recurrent layer that takes the last axis for time, where the data runs along the other."""
     trace = patient.trace
     if not trace.layers or trace.layers[0].function not in reruns.RECURRENT:
@@ -141,7 +141,7 @@ def steps_through_features(patient: Patient) -> Finding | None:
     )
 
 
-def carried_state(patient: Patient) -> Finding | None:
+def carried_state(patient: TracedPatient) -> Finding | None:
     """Run one batch twice, and see whether a recurrent layer starts from another state."""
     trace = patient.trace
     if not reruns.recurs(trace) or not is_shuffled(patient.train) or not _may_keep_state(patient):
@@ -165,7 +165,7 @@ def carried_state(patient: Patient) -> Finding | None:
     return None
 
 
-def _may_keep_state(patient: Patient) -> bool:
+def _may_keep_state(patient: TracedPatient) -> bool:
     """A kept state is an argument of the model, or an attribute of one of the user's modules."""
     calls = patient.trace.module_calls
     later = [x for call in calls for x in list(trees.leaves(call.arguments))[1:]]

@@ -14,7 +14,7 @@ from stoker.doctor._causes.paths.sequences import Sequences, sequences_of
 from stoker.doctor._checks import reruns
 from stoker.doctor._checks.leakage import shifted_targets
 from stoker.doctor._model_index import described
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import ModuleCall, Trace
 
@@ -23,7 +23,7 @@ _ANY_MOVE, _SMALL_MOVE, _LARGE_MOVE = 1e-4, 0.03, 0.25
 _MAX_POOLING = ("max", "amax", "max_pool", "adaptive_max_pool")
 
 
-def padding_leak(patient: Patient) -> Finding | None:
+def padding_leak(patient: TracedPatient) -> Finding | None:
     trace = patient.trace
     call = next(iter(trace.module_calls), None)
     readers = (_has_embedding, _convolves, reruns.recurs, reruns.attends)
@@ -92,12 +92,12 @@ def _convolves(trace: Trace) -> bool:
     return any(layer.function == "conv1d" for layer in trace.layers)
 
 
-def _config(patient: Patient) -> Any:
+def _config(patient: TracedPatient) -> Any:
     configs = (getattr(module, "config", None) for module in patient.index.module_names)
     return next((config for config in configs if hasattr(config, "pad_token_id")), None)
 
 
-def _fix(patient: Patient, found: Sequences, is_left: bool) -> str:
+def _fix(patient: TracedPatient, found: Sequences, is_left: bool) -> str:
     config, trace = _config(patient), patient.trace
     if config and not _masks(found.call):
         return "Give the model an `attention_mask` that is 1 for real tokens and 0 for padding."
@@ -124,7 +124,7 @@ def _fix(patient: Patient, found: Sequences, is_left: bool) -> str:
     return fix
 
 
-def _trimming(patient: Patient, found: Sequences) -> tuple[float, str, str] | None:
+def _trimming(patient: TracedPatient, found: Sequences) -> tuple[float, str, str] | None:
     """Cut the padding off the shorter examples. `None` means that the model needs its length."""
     call, lengths, full = found.call, found.real.sum(1), found.real.shape[1]
     longest = lengths.sort().values[len(lengths) // 4]
@@ -182,7 +182,7 @@ def _cut(found: Sequences, length: int, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _refilling(patient: Patient, found: Sequences) -> tuple[float, str, str] | None:
+def _refilling(patient: TracedPatient, found: Sequences) -> tuple[float, str, str] | None:
     """Put other values at the padded positions, in a way that leaves any mask as it was."""
     call, given = found.call, found.call.arguments
     if found.tensor.is_floating_point():

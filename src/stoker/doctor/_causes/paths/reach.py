@@ -14,7 +14,7 @@ from stoker.doctor._checks import gradient_flow, reruns
 from stoker.doctor._checks.parameters import has_shut_gate
 from stoker.doctor._evidence import DRY_RUN, FORWARD, Evidence
 from stoker.doctor._model_index import described, layer_of, owner
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import ModuleCall, Trace
 
@@ -28,7 +28,7 @@ _POSITIONS_FIX = (
 )
 
 
-def at_start(patient: Patient) -> Finding | None:
+def at_start(patient: TracedPatient) -> Finding | None:
     trace = patient.trace
     if not trace.module_calls or not trace.is_finite:
         return None
@@ -49,7 +49,7 @@ def at_start(patient: Patient) -> Finding | None:
     return found or _idle_recurrence(patient, trace)
 
 
-def after_stall(patient: Patient, evidence: Evidence) -> Finding | None:
+def after_stall(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     """Gates that started at zero hid these faults at the start."""
     evidence.budget.spend(_STALL_PASSES * FORWARD)
     trace = trace_after_stall(patient, evidence)
@@ -62,7 +62,7 @@ def after_stall(patient: Patient, evidence: Evidence) -> Finding | None:
     return found or _idle_recurrence(patient, trace)
 
 
-def trace_after_stall(patient: Patient, evidence: Evidence) -> Trace:
+def trace_after_stall(patient: TracedPatient, evidence: Evidence) -> Trace:
     """A trace with the model's arguments, which that of a real step lacks."""
     if "paths-trace" not in evidence.results:
         evidence.budget.spend(DRY_RUN)
@@ -75,7 +75,7 @@ def _has_dead_layer(trace: Trace) -> bool:
     return any(gradient_flow.dead_share(x) >= gradient_flow.DEAD_SHARE for x in trace.activations)
 
 
-def _constant_output(patient: Patient, call: ModuleCall) -> Finding | None:
+def _constant_output(patient: TracedPatient, call: ModuleCall) -> Finding | None:
     if not (inputs := tensors_of(call.arguments)):
         return None
     axis = reruns.batch_axis(inputs[0], reruns.batch_size(patient))
@@ -108,7 +108,7 @@ def _is_users_wiring(call: ModuleCall) -> bool:
     return reruns.has_own_code(call) and bool(inputs) and not reruns.is_meant_to_mix(call, inputs)
 
 
-def _ignored_positions(patient: Patient, trace: Trace, call: ModuleCall) -> Finding | None:
+def _ignored_positions(patient: TracedPatient, trace: Trace, call: ModuleCall) -> Finding | None:
     if not (found := sequences_of(patient, call)):
         return None
     classes = (one.target for one in trace.comparisons if one.mask is not None)
@@ -139,7 +139,7 @@ def _ignored_positions(patient: Patient, trace: Trace, call: ModuleCall) -> Find
     )
 
 
-def _ignored_argument(patient: Patient, trace: Trace, call: ModuleCall) -> Finding | None:
+def _ignored_argument(patient: TracedPatient, trace: Trace, call: ModuleCall) -> Finding | None:
     size = reruns.batch_size(patient)
     named = [(name, x) for name, x in _named(call) if _is_input(name, x, size, trace)]
     if len(tensors_of(call.arguments)) < 2 or len(named) < 2:
@@ -191,7 +191,7 @@ def _may_be_lengths(x: Tensor, trace: Trace) -> bool:
     return reruns.recurs(trace) and 1 <= int(x.min()) <= int(x.max()) <= longest
 
 
-def _idle_recurrence(patient: Patient, trace: Trace) -> Finding | None:
+def _idle_recurrence(patient: TracedPatient, trace: Trace) -> Finding | None:
     """A recurrent weight gets no gradient if only the first step from a zero state counts."""
     for name, gradient in trace.gradients.items():
         if not gradient or gradient.rms or "weight_hh" not in name.rpartition(".")[2]:
@@ -225,7 +225,7 @@ def _is_given_state(trace: Trace) -> bool:
     return any(x is None or (isinstance(x, Tensor) and not x.any()) for x in leaves)
 
 
-def _is_unmoved(patient: Patient, call: ModuleCall, other: Any) -> bool:
+def _is_unmoved(patient: TracedPatient, call: ModuleCall, other: Any) -> bool:
     """In training mode, because fresh running statistics may let a deep model's signal fade."""
     given = (call.arguments, other)
     first, second = (reruns.outputs(patient, call, x, every=True, training=True) for x in given)
@@ -234,7 +234,7 @@ def _is_unmoved(patient: Patient, call: ModuleCall, other: Any) -> bool:
     return bool(first) and not reruns.differ(first[0][1], second[0][1])
 
 
-def _place_of_loss(patient: Patient, call: ModuleCall, other: Any) -> str | None:
+def _place_of_loss(patient: TracedPatient, call: ModuleCall, other: Any) -> str | None:
     """The module after the last one whose output differs, if the difference ends abruptly."""
     given = (call.arguments, other)
     first, second = (reruns.outputs(patient, call, x, inner=True, training=True) for x in given)

@@ -12,7 +12,7 @@ from stoker._reachable.kinds import is_users
 from stoker._run.findings import Finding
 from stoker.doctor._checks import reruns
 from stoker.doctor._model_index import described
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as")
@@ -20,7 +20,7 @@ _READS_AXES = ("conv", "multi_head", "scaled_dot", "bmm", "matmul", "einsum", *r
 Shape = tuple[int, ...]
 
 
-def reshape_for_permute(patient: Patient) -> Finding | None:
+def reshape_for_permute(patient: TracedPatient) -> Finding | None:
     if not _may_matter(patient):
         return None
     watcher = _Reshapes(patient)
@@ -40,7 +40,7 @@ def reshape_for_permute(patient: Patient) -> Finding | None:
     return None
 
 
-def _may_matter(patient: Patient) -> bool:
+def _may_matter(patient: TracedPatient) -> bool:
     """A flat input has no axes to mix up, and a linear head does not mind their order."""
     trace, modules = patient.trace, patient.index.modules_by_name
     inputs = tensors_of(patient.batch)
@@ -58,7 +58,7 @@ def _may_matter(patient: Patient) -> bool:
 class _Reshapes(TorchFunctionMode):
     """Notes each reshape in the user's own code that moves an axis."""
 
-    def __init__(self, patient: Patient) -> None:
+    def __init__(self, patient: TracedPatient) -> None:
         super().__init__()
         self.found: list[tuple[Shape, Shape, str | None, str]] = []
         self._names = {id(module): name for module, name in patient.index.module_names.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stoker.doctor._checks import reruns
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import ModuleCall
 
@@ -70,7 +70,7 @@ class Sequences:
         return output.reshape(len(output), -1) if is_pooled else None
 
 
-def sequences_of(patient: Patient, call: ModuleCall) -> Sequences | None:
+def sequences_of(patient: TracedPatient, call: ModuleCall) -> Sequences | None:
     """The first argument that holds a sequence for each example."""
     inputs = tensors_of(call.arguments)
     shaped = (x for x in inputs if x.ndim == 2 + x.is_floating_point() and x.dtype != torch.bool)

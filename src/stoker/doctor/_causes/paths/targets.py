@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from stoker._run.findings import Finding
 from stoker.doctor._causes.paths.sequences import real_positions, sequences_of
 from stoker.doctor._checks import reruns
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._tracing import WEIGHT_LAYERS
 
@@ -19,7 +19,7 @@ _WRONG_OFFSETS: tuple[int, ...] = (0, -1, 2)
 _MIN_TARGETS, _MIN_CLASSES, _SURE_MATCH, _FAIR_MATCH, _PADDING_SHARE = 8, 5, 0.9, 0.6, 0.1
 
 
-def token_targets(patient: Patient) -> Iterator[Finding]:
+def token_targets(patient: TracedPatient) -> Iterator[Finding]:
     """A suspicion comes from the trace. The logits' gradient then shows what is really learnt."""
     trace = patient.trace
     if "embedding" not in trace.used_parameters.values() or not _is_suspect(patient):
@@ -46,7 +46,7 @@ def token_targets(patient: Patient) -> Iterator[Finding]:
                 return
 
 
-def _is_suspect(patient: Patient) -> bool:
+def _is_suspect(patient: TracedPatient) -> bool:
     trace, size = patient.trace, reruns.batch_size(patient)
     given = [x for x in tensors_of([call.arguments for call in trace.module_calls]) if x.ndim == 2]
     inputs = [x for x in given if not x.is_floating_point() and x.dtype != torch.bool]
@@ -76,7 +76,7 @@ def _is_suspect(patient: Patient) -> bool:
     return False
 
 
-def _declared(patient: Patient, *fields: str) -> set[Any]:
+def _declared(patient: TracedPatient, *fields: str) -> set[Any]:
     """The values of these fields in the outermost config that a module has."""
     configs = (getattr(module, "config", None) for module in patient.index.module_names)
     config = next((one for one in configs if one is not None), None)
@@ -96,7 +96,7 @@ def _match(tokens: Tensor, targets: Tensor, offset: int) -> float:
     return float(is_equal.float().mean()) if len(is_equal) >= _MIN_TARGETS else 0.0
 
 
-def _can_copy(patient: Patient, tokens: Tensor, targets: Tensor) -> bool:
+def _can_copy(patient: TracedPatient, tokens: Tensor, targets: Tensor) -> bool:
     """An autoencoder is also given its targets, but reads them all before it gives any back."""
     counted = targets != _IGNORED
     if (counted[:, 1:] & ~counted[:, :-1]).sum() > len(tokens):
@@ -134,7 +134,7 @@ def _misaligned(offset: int, share: float) -> Finding:
     )
 
 
-def _counted_padding(patient: Patient, tokens: Tensor, targets: Tensor) -> Finding | None:
+def _counted_padding(patient: TracedPatient, tokens: Tensor, targets: Tensor) -> Finding | None:
     counted = targets != _IGNORED
     if not counted[:, -2:].any() and not counted[:, :2].all():
         return None

@@ -17,7 +17,7 @@ from stoker.doctor._causes.examples.roles import changed
 from stoker.doctor._causes.validation.symptoms import is_below_zero, latest_score
 from stoker.doctor._evidence import FORWARD, Evidence
 from stoker.doctor._model_index import described
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
 _SCORED, _FOR_STATISTICS, _EXAMPLES, _TELLING_BATCH = 4, 12, 96, 16
@@ -27,7 +27,7 @@ _SMALL_BATCH, _SLOW, _FAST = 8, 0.05, 0.5  # The last two are momenta.
 _NEVER_CATCHES_UP = 0.1  # So much of the initial statistics is left when the run ends.
 
 
-def worse_in_eval_mode(patient: Patient, evidence: Evidence) -> str | None:
+def worse_in_eval_mode(patient: TracedPatient, evidence: Evidence) -> str | None:
     """Statistics that lag early may catch up, so this looks again when the run is well along."""
     if not passes.is_late(evidence) or not passes.can_score(patient):
         return None
@@ -52,7 +52,7 @@ def worse_in_eval_mode(patient: Patient, evidence: Evidence) -> str | None:
     return f"training batches score {evaluated:.3g} in eval mode, and {trained:.3g} in training"
 
 
-def mode_gap(patient: Patient, evidence: Evidence) -> Finding | None:
+def mode_gap(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     if not passes.can_score(patient):
         return None
     batches, losses = _measured(patient, evidence)
@@ -121,7 +121,7 @@ def mode_gap(patient: Patient, evidence: Evidence) -> Finding | None:
     )
 
 
-def _added_views(patient: Patient, evidence: Evidence, batch: Any) -> int:
+def _added_views(patient: TracedPatient, evidence: Evidence, batch: Any) -> int:
     """How often the model runs in eval mode, if that is on more inputs of training's shapes."""
     evidence.budget.spend(2 * FORWARD)
     calls: list[list[Any]] = []
@@ -138,7 +138,7 @@ def _added_views(patient: Patient, evidence: Evidence, batch: Any) -> int:
     return views if views > 1 and calls[1] == views * calls[0] else 0
 
 
-def _is_teacher_forced(patient: Patient, evidence: Evidence, batch: Any) -> bool:
+def _is_teacher_forced(patient: TracedPatient, evidence: Evidence, batch: Any) -> bool:
     """Whether, in training mode, the model's output changes with the targets."""
     roles, tensors = passes.roles_in(patient, evidence), tensors_of(batch)
     if len(tensors) < 2:
@@ -150,7 +150,7 @@ def _is_teacher_forced(patient: Patient, evidence: Evidence, batch: Any) -> bool
 
 
 def _statistics(
-    patient: Patient,
+    patient: TracedPatient,
     evidence: Evidence,
     batches: list[Any],
     limit: float,
@@ -198,14 +198,14 @@ def _statistics(
     return finding("mode-gap", f"{seen} {cause}", fix, where=name)
 
 
-def _measured(patient: Patient, evidence: Evidence) -> tuple[list[Any], np.ndarray]:
+def _measured(patient: TracedPatient, evidence: Evidence) -> tuple[list[Any], np.ndarray]:
     if "modes" not in evidence.results:
         batches = passes.sample(patient, evidence, _EXAMPLES)
         evidence.results["modes"] = batches, _both_modes(patient, evidence, batches)
     return evidence.results["modes"]  # type: ignore[no-any-return]
 
 
-def _both_modes(patient: Patient, evidence: Evidence, batches: list[Any]) -> np.ndarray:
+def _both_modes(patient: TracedPatient, evidence: Evidence, batches: list[Any]) -> np.ndarray:
     """Each batch's loss in training mode, and below it in eval mode."""
     evidence.budget.spend(2 * len(batches) * FORWARD)
     losses = []
@@ -220,13 +220,13 @@ def _is_gap(evidence: Evidence, trained: float, evaluated: float, share: float =
     return evaluated - trained > share * (_GAP_OF_LOSS * abs(trained) + _GAP_OF_FALL * fall)
 
 
-def _all_modules(patient: Patient) -> list[nn.Module]:
+def _all_modules(patient: TracedPatient) -> list[nn.Module]:
     """Also the pipeline and its evaluator, which may ask for the mode themselves."""
     roots = patient.algorithm.find_parts(nn.Module).values()
     return list(dict.fromkeys(module for root in roots for module in root.modules()))
 
 
-def _batch_norms(patient: Patient) -> list[Any]:
+def _batch_norms(patient: TracedPatient) -> list[Any]:
     """Those that keep statistics, and are not frozen."""
     modules: list[Any] = list(patient.model.modules())
     norms = [module for module in modules if is_batch_norm(module)]

@@ -12,7 +12,7 @@ from stoker._run.findings import Finding
 from stoker.doctor._causes.examples import passes
 from stoker.doctor._causes.examples.roles import Roles, changed
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
 _MEASURED, _SCORED, _SCORED_BATCHES, _MIN_EXAMPLES = 256, 128, 6, 32
@@ -22,7 +22,7 @@ _RELABELLED, _MAX_CLASSES, _MIN_LIFT, _MIN_MOVED, _PURITY = 512, 1000, 0.08, 4, 
 Repair = tuple[str, Callable[[Tensor], Tensor]]
 
 
-def preprocessing_mismatch(patient: Patient, evidence: Evidence) -> Finding | None:
+def preprocessing_mismatch(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     if not passes.can_score(patient) or not (
         roles := passes.roles_in(patient, evidence) or _alone(patient)
     ):
@@ -60,7 +60,7 @@ def preprocessing_mismatch(patient: Patient, evidence: Evidence) -> Finding | No
     )
 
 
-def _alone(patient: Patient) -> Roles | None:
+def _alone(patient: TracedPatient) -> Roles | None:
     """Without a target, the largest tensor is both."""
     sizes = [x.numel() for x in tensors_of(patient.batch)]
     return Roles(place := sizes.index(max(sizes)), place, None) if sizes else None
@@ -143,7 +143,7 @@ def _assignment(scores: Tensor) -> list[int]:
     return [chosen[row] for row in range(len(scores))]
 
 
-def label_mismatch(patient: Patient, evidence: Evidence) -> Finding | None:
+def label_mismatch(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     """Renumber the validation classes by the confusion matrix of one half, and score the other."""
     roles = passes.roles_in(patient, evidence)
     if not roles or not passes.can_score(patient) or (roles.classes or 0) > _MAX_CLASSES:

@@ -10,7 +10,7 @@ from stoker.doctor._causes.examples import passes
 from stoker.doctor._causes.examples.roles import roles_of
 from stoker.doctor._checks.data import first_validation, validation_reads
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import (
     can_peek_in_use,
     draw,
@@ -24,7 +24,7 @@ _EXAMPLES, _ROWS, _MIN_OF_CLASS, _MIN_SCREENED = 512, 32, 10, 16
 _UNSEEN_SHARE, _ABSENT_SHARE, _LONG_TAIL = 0.08, 0.35, 50
 
 
-def random_validation(patient: Patient) -> Finding | None:
+def random_validation(patient: TracedPatient) -> Finding | None:
     """Inputs that differ between two reads, while their labels stay."""
     if reachable_indices(patient.valid) is None or len(tensors_of(patient.batch)) < 2:
         return None
@@ -55,7 +55,7 @@ def random_validation(patient: Patient) -> Finding | None:
     )
 
 
-def bad_split(patient: Patient) -> Finding | None:
+def bad_split(patient: TracedPatient) -> Finding | None:
     """One batch of each raises the suspicion. Sorted streams would say nothing of the rest."""
     if reachable_indices(patient.valid) is None or reachable_indices(patient.train) is None:
         return None
@@ -69,14 +69,14 @@ def bad_split(patient: Patient) -> Finding | None:
     return _lopsided(patient, *splits)
 
 
-def unseen_classes(patient: Patient, evidence: Evidence) -> Finding | None:
+def unseen_classes(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     if labels_of(patient.batch) is None or not can_peek_in_use(patient.train):
         return None
     splits = (passes.sample(patient, evidence, _EXAMPLES, valid=valid) for valid in (False, True))
     return _lopsided(patient, *splits)
 
 
-def _lopsided(patient: Patient, *splits: list[Any]) -> Finding | None:
+def _lopsided(patient: TracedPatient, *splits: list[Any]) -> Finding | None:
     train, valid = map(_labels, splits)
     for has, lacks, limit, names in (
         (valid, train, _UNSEEN_SHARE, ("validation", "training")),

@@ -4,12 +4,12 @@ from stoker._run.findings import Finding
 from stoker._utils import trees
 from stoker.doctor._causes.examples import passes
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._patient import Patient, finding
+from stoker.doctor._patient import TracedPatient, finding
 
 _EXAMPLES, _MIN_FALL, _NEAR_START, _BEHIND, _CLOSED, _RECENT = 128, 0.3, 0.25, 0.5, 0.6, 0.6
 
 
-def still_scores(patient: Patient, evidence: Evidence) -> str | None:
+def still_scores(patient: TracedPatient, evidence: Evidence) -> str | None:
     """An average of the weights may lag at first, so it has until the end to catch up."""
     start, trained = evidence.curve.start or 0, passes.recent_loss(evidence)
     if patient.valid is None or not (fall := start - trained) > _MIN_FALL * abs(start):
@@ -29,7 +29,7 @@ def still_scores(patient: Patient, evidence: Evidence) -> str | None:
     return None
 
 
-def stale_weights(patient: Patient, evidence: Evidence) -> Finding | None:
+def stale_weights(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     if not passes.can_score(patient):
         return None
     key, trained = evidence.results["key"], passes.recent_loss(evidence)

@@ -2,13 +2,13 @@
 
 from stoker.doctor._causes.examples import passes
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._patient import Patient
+from stoker.doctor._patient import TracedPatient
 
 _EXAMPLES = 64
 _MIN_FALL, _GAP_OF_FALL, _GAP_OF_LOSS, _FAR_BELOW = 0.1, 0.2, 0.25, 0.2
 
 
-def latest_score(patient: Patient, evidence: Evidence) -> tuple[float, float] | None:
+def latest_score(patient: TracedPatient, evidence: Evidence) -> tuple[float, float] | None:
     """The newest validation loss, and the training loss at that time."""
     scores, recent = evidence.scores.get("valid/loss"), passes.recent_loss(evidence)
     if scores and scores[-1][0] == evidence.step:
@@ -20,7 +20,9 @@ def latest_score(patient: Patient, evidence: Evidence) -> tuple[float, float] | 
     return (scores[-1][1], scores[-1][3]) if scores else None
 
 
-def is_below_zero(patient: Patient, evidence: Evidence, trained: float, evaluated: float) -> bool:
+def is_below_zero(
+    patient: TracedPatient, evidence: Evidence, trained: float, evaluated: float
+) -> bool:
     """A loss on classes cannot be negative. A bonus beside it can, but is alike in both modes."""
     curve = evidence.curve
     if not evaluated < 0 <= min(trained, curve.best):
@@ -29,7 +31,7 @@ def is_below_zero(patient: Patient, evidence: Evidence, trained: float, evaluate
     return is_far and any(one.num_classes for one in patient.forward_trace.comparisons)
 
 
-def validation_gap(patient: Patient, evidence: Evidence) -> str | None:
+def validation_gap(patient: TracedPatient, evidence: Evidence) -> str | None:
     """A model that merely overfits has once done well, so only the best score counts."""
     scores, start = evidence.scores.get("valid/loss", []), evidence.curve.start
     if start is None or patient.valid is None or patient.index.is_adversarial:
