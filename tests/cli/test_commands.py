@@ -222,9 +222,10 @@ def test_damage_of_any_kind_shows_and_hides_no_other_run(runs, stoker):
 
 
 def test_numbered_runs_are_listed_in_order(tmp_path, stoker):
-    for name in ("trial-10", "trial-9", "3"):
+    names = ["3", "lr1e-05", "lr0.0003-a", "lr0.0003-b", "lr0.003-a", "lr0.01", "try-9", "try-10"]
+    for name in names:
         write_series(tmp_path / name, [])
-    assert [run["name"] for run in stoker("ls", "--json").json] == ["3", "trial-9", "trial-10"]
+    assert [run["name"] for run in stoker("ls", "--json").json] == names
 
 
 def test_an_empty_folder_says_how_to_make_a_run(stoker):

@@ -14,6 +14,7 @@ from stoker._run.values import storable
 
 HOW_TO_MAKE_A_RUN = 'fit(algorithm, train, valid, epochs=10, run_dir="runs/first")'
 _NEVER_RUNS = ("__pycache__", "node_modules", "site-packages")
+_NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)")
 
 
 def is_run(folder: str | Path) -> bool:
@@ -48,9 +49,10 @@ def name_runs(folders: Iterable[Path]) -> dict[str, Path]:
     return {storable(folder.relative_to(root).as_posix()): folder for folder in folders}
 
 
-def _in_order(name: str) -> list[str | int]:
-    """Sorts `trial-9` before `trial-10`."""
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split("([0-9]+)", name))]
+def _in_order(name: str) -> list[str | tuple[float, str]]:
+    """A number goes by its size: `trial-9` before `trial-10`, and `lr0.0003` before `lr0.003`."""
+    parts = _NUMBER.split(name)
+    return [(float(part), part) if n % 2 else part for n, part in enumerate(parts)]
 
 
 def _walk(folder: str, prefix: str) -> Iterator[str]:
