@@ -19,6 +19,7 @@ nav:
       - helpers.md
   - Checkpoints:
       - resuming.md
+      - checkpoints.md
       - weights.md
       - storage.md
       - going-back.md
