@@ -37,4 +37,4 @@ def test_verdict(name):
 def test_each_code_has_two_cases_and_a_line_in_the_manual(code):
     assert sum(case.code == code for case in CASES.values()) >= 2
     manual = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
-    assert re.search(rf"^\| `{code}`", manual, re.MULTILINE)
+    assert re.search(rf"^### `{code}`$", manual, re.MULTILINE)
