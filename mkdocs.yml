@@ -13,8 +13,12 @@ nav:
       - examples.md
   - Training:
       - training.md
+      - optimizers.md
       - evaluation.md
       - extensions.md
+      - writing-extensions.md
+      - log.md
+      - interruptions.md
       - watch.md
       - helpers.md
   - Checkpoints:
