@@ -135,8 +135,8 @@ class Clock(SimpleExtension):
 
 
 class TimedCheckpoint(Checkpoint):
-    def on_attach(self):
-        super().on_attach()
+    def _on_attach(self):
+        super()._on_attach()
         self.stalls = {}
 
     def do(self, which_callback, *args):

@@ -52,14 +52,14 @@ class _Timer(TrainingExtension):
 
 
 class _Start(_Timer):
-    stage, uses_rng, logs_custom_keys = "save", False, False
+    stage, uses_rng, _logs_custom_keys = "save", False, False
 
     def before_batch(self, batch):
         self.watch.start()
 
 
 class _Stop(_Timer):
-    stage, leads_stage, uses_rng, logs_custom_keys = "measure", True, False, False
+    stage, leads_stage, uses_rng, _logs_custom_keys = "measure", True, False, False
 
     def after_batch(self, batch):
         self.watch.stop()

@@ -101,12 +101,14 @@ def test_an_extra_checkpoint_keeps_the_best_one_known(tmp_path):
 
 
 def test_saving_at_the_wrong_time_is_explained(tmp_path):
-    early = toys.on(before_batch=lambda loop, _: loop.save_checkpoint(at_once=True))
+    early = toys.on(before_batch=lambda loop, _: loop.save_checkpoint())
     with pytest.raises(StokerError, match="pass run_dir"):
         MainLoop(toys.Echo(), toys.ones(1), [early]).run(1)
     loop = MainLoop(toys.Echo(), toys.ones(1), [early], run_dir=tmp_path)
     with pytest.raises(StokerError, match="only during run"):
         loop.save_checkpoint()
+    saver = Checkpoint(after_epoch=False)
+    loop.extensions = [toys.on(before_batch=lambda *_: saver.do("before_batch")), saver]
     with pytest.warns(StokerWarning, match="middle of a step"):
         loop.run(1)
     loop.extensions = [
@@ -192,7 +194,7 @@ def test_a_promise_to_draw_nothing_does_not_pass_to_an_override():
 @pytest.mark.parametrize(("resets", "count"), [(True, 12), (False, 14)])
 def test_state_is_reset_for_a_new_loop_only_on_request(resets, count):
     class Counter(SimpleExtension):
-        resets_state, count = resets, 10
+        _resets_state, count = resets, 10
 
         def do(self, which_callback, *args):
             self.count += 1
@@ -272,9 +274,9 @@ def test_an_algorithm_can_be_copied_during_a_run():
 
 
 def test_two_requests_in_one_step_keep_the_best_and_draw_nothing(tmp_path):
-    best = {"key": "mine", "mode": "min", "value": torch.tensor(1.0), "step": 1}
     extensions = [
-        toys.on(after_batch=lambda m, _: m.progress.step == 1 and m.save_checkpoint(best=best)),
+        toys.on(after_batch=lambda m, _: m.log.current_row.update(loss=m.progress.step)),
+        Checkpoint(best="loss"),
         toys.on(after_batch=lambda m, _: m.save_checkpoint(keep=1)),
         toys.on(state_dict=lambda _: {"noise": torch.rand(1)}),
     ]

@@ -93,7 +93,10 @@ class TestWhatItDoes:
         assert same_weights(loop.algorithm.model, by_hand(110, skipped))
         assert set(points(log, "batch/skipped")) == skipped
         assert set(points(log, "batch/loss")) == set(range(1, 111)) - skipped
-        assert [(x.code, x.step) for x in log.findings] == [("recovered", 45), ("skipped-batch", 45)]
+        assert [(x.code, x.step) for x in log.findings] == [
+            ("recovered", 45),
+            ("skipped-batch", 45),
+        ]
         assert "otherwise" not in log.findings[0].message
         assert "recovered at step 45" in capsys.readouterr().err
         (stretch,) = details(reader_of(log))["abandoned"]

@@ -13,7 +13,7 @@ from trackers.test_forwarding import Received, ToFile
 
 import stoker
 from stoker import extensions as ext
-from stoker._loop.main_loop import step_runner_of
+from stoker._loop.controls import controls_of
 from stoker.evaluation import Regression
 from stoker.media import Image
 
@@ -40,7 +40,9 @@ class Skip(ext.TrainingExtension):
         self.steps = steps
 
     def before_batch(self, batch):
-        step_runner_of(self.main_loop).skips = self.main_loop.progress.step + 1 in self.steps
+        controls_of(self.main_loop).step_runner.skips = (
+            self.main_loop.progress.step + 1 in self.steps
+        )
 
 
 class Draw(ext.SimpleExtension):

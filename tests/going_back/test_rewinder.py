@@ -7,7 +7,7 @@ from interruptions import saved_steps
 from toys import same_weights
 
 from benchmarks.trials import make_loop, make_parts, outcome
-from stoker._loop.main_loop import rewinder_of
+from stoker._loop.controls import controls_of
 from stoker.extensions import Checkpoint, TrainingExtension
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
@@ -24,7 +24,7 @@ class GoBack(TrainingExtension):
 
     def after_batch(self, batch):
         loop, notes = self.main_loop, self.notes
-        rewinder = rewinder_of(loop)
+        rewinder = controls_of(loop).persistence.rewinder
         if loop.progress.step == self.to and self.in_memory:
             loop.flush()
             notes.snapshot = notes.snapshot or rewinder.snapshot()
@@ -78,9 +78,9 @@ def test_without_a_folder():
 
 def test_kept_steps_stay_until_their_owner_names_others(tmp_path):
     loop = build(tmp_path, extensions=[Checkpoint(1)])
-    rewinder_of(loop).keep("test", {5})
+    controls_of(loop).persistence.rewinder.keep("test", {5})
     loop.run(3)
     assert saved_steps(tmp_path) == [5, 15]
-    rewinder_of(loop).keep("test", {15})
+    controls_of(loop).persistence.rewinder.keep("test", {15})
     loop.run(4)
     assert saved_steps(tmp_path) == [15, 20]

@@ -19,7 +19,7 @@ from storage.stores import until
 
 import stoker
 from stoker import Finding, StokerWarning
-from stoker._loop.main_loop import rewinder_of
+from stoker._loop.controls import controls_of
 from stoker._trackers import forwarder
 from stoker.extensions import Checkpoint, MLflow, WandB
 from stoker.extensions._trackers import Tracker
@@ -145,7 +145,7 @@ def test_after_a_rollback_the_latest_point_of_each_step_is_the_historys(got):
         if loop.progress.step == 8 and not has_gone_back:
             sent_before(loop, got)
             got.file.with_name("gone").touch()
-            rewinder_of(loop).request(4)
+            controls_of(loop).persistence.rewinder.request(4)
 
     log = loop(got, toys.on(after_batch=write)).run(1)
     assert got.points("own") == [(n, 0) for n in range(1, 8)] + [(n, 1) for n in range(6, 13)]

@@ -97,7 +97,7 @@ class Algorithm(ABC):
         """Before each optimizer's update, call `hook({parameter: gradient})`. It returns a handle.
 
         The gradients are unscaled. Those of a `GradientDescent` are the whole batch's, and not yet
-        clipped. Random numbers that the hook draws are training's, unless it uses `isolate_rng`.
+        clipped. Random numbers that the hook draws are training's.
         End the hook with `handle.remove()`, or use the handle in a `with`.
         """
         handle, updaters = HookHandle(), self.find_parts(Updater).values()

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, ExitStack
 from operator import attrgetter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from stoker._algorithms.base import Algorithm, schedule_free_of, updater_of
@@ -18,11 +18,7 @@ from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step.runner import WholeStep, observed
 from stoker._diagnostics.deferred import OnHost, is_unread
 from stoker._diagnostics.diagnostic import Weight, checked_weight
-from stoker._errors import InvalidTypeError, InvalidValueError, warn
-from stoker._parallel import ranks
-from stoker._parallel.base import ddp_wrappers
 from stoker._run.progress import Progress
-from stoker._utils.shards import has_shards
 from stoker.evaluation import Pipeline
 from stoker.evaluation._pipeline import checked_result
 
@@ -196,39 +192,3 @@ def optimizers_by_rate_key(algorithm: Algorithm) -> dict[str, Any]:
     if len(optimizers) > 1:
         keys |= {f"lr/{n.removesuffix('.optimizer')}": o for n, o in optimizers.items()}
     return keys
-
-
-def require_own_accumulation(algorithm: Algorithm) -> None:
-    for path, updater in algorithm.find_parts(Updater).items():
-        if updater.accumulate > 1 and "." in path:
-            raise InvalidValueError(
-                f"`{path.rpartition('.')[0]}` has accumulate={updater.accumulate}, but the loop "
-                f"gives {type(algorithm).__name__} one batch a step. Use larger batches, and "
-                "micro_batch_size to run them in parts: the update is the same."
-            )
-
-
-def syncs_batch_norm(algorithm: Algorithm) -> bool:
-    return all(updater.sync_batch_norm for updater in algorithm.find_parts(Updater).values())
-
-
-def require_reduced_gradients(algorithm: Algorithm, modules: list[nn.Module]) -> None:
-    if not modules or algorithm.find_parts(Updater):
-        return
-    if has_shards(modules):
-        raise InvalidTypeError(
-            f"{type(algorithm).__name__} has no GradientDescent, which a sharded model needs to "
-            "weigh the ranks' slices and to keep their passes in step. Build it from those."
-        )
-    if not ddp_wrappers(modules):
-        raise InvalidTypeError(
-            f"{type(algorithm).__name__} has no GradientDescent, so each process would train a "
-            "model of its own. Build it from GradientDescents, or wrap its model in "
-            "DistributedDataParallel."
-        )
-    if ranks.is_main():
-        warn(
-            f"{type(algorithm).__name__} reduces its own gradients, and DistributedDataParallel "
-            "weighs all processes the same. An update is the whole batch's only if the batch "
-            "divides evenly among them."
-        )

@@ -57,12 +57,12 @@ class Branch(Repetition):
 
     def __init__(self, loop: MainLoop, plan: Plan, parent: Parent | None) -> None:
         super().__init__(loop, plan, savers=Checkpoint)
-        self._parent, self._is_saving = parent, False
+        self._parent = parent
         self._saver = next((x for x in self._shared.values() if isinstance(x, Checkpoint)), None)
         self._no_best = copy.deepcopy(self._saver.state_dict()) if self._saver else {}
         self._config, self._fixed = flatten(loop.log.config), describe_fixed(loop.algorithm)
-        assert self._checkpointer
-        self._checkpointer.marks = {INHERITED: True}
+        self._persistence.checkpointer.marks = {INHERITED: True}
+        self._persistence.saves = "best"
 
     def write_history(self, folder: Path, config: dict[str, Any]) -> None:
         """After `repeat`, on the main rank: the parent's own rows, as far as the checkpoint."""
@@ -90,7 +90,7 @@ class Branch(Repetition):
         self._run_writer.files.copy(filter(None, names), folder)
 
     def _adopt(self, undo: ExitStack) -> None:
-        parts, foreign = self._optimizers(), self._foreign_schedulers()
+        parts, foreign = self._persistence.optimizers(), self._foreign_schedulers()
         states = undo.enter_context(recorded.keeping_script_values(parts | foreign))
         self._script_states, self._seeds = states, self._initial_seeds()
         changed = {section for section, _ in self._changes} | self._plan.overridden
@@ -108,8 +108,8 @@ class Branch(Repetition):
             raise self._unchangeable(name, "its saved state would bring the old rate back")
         super()._adopt(undo)
 
-    def _start_or_resume(self, epochs: int | None, steps: int | None) -> None:
-        super()._start_or_resume(epochs, steps)
+    def _after_start(self) -> None:
+        super()._after_start()
         self._saved_seeds = self._initial_seeds()
         for name, scheduler in self._foreign_schedulers().items():
             # One that is told the step keeps nothing but its settings.
@@ -119,7 +119,7 @@ class Branch(Repetition):
                 raise self._unchangeable(name, "its saved state would bring the old ones back")
 
     def _arrive(self) -> None:
-        plan, parts = self._plan, self._optimizers()
+        plan, parts = self._plan, self._persistence.optimizers()
         self._row, self._findings = ranks.run_on_main(self._parents_part)
         self._epochs = self.progress.epochs_done
         self._inherit(self._run_writer)
@@ -132,15 +132,16 @@ class Branch(Repetition):
             self._warn_of_what_has_no_effect()
         if self._has_moved_rates and plan.overridden & parts.keys():
             self._forget_rates(parts)
-        self._status, self._is_saving = copy.deepcopy(self.status), True
+        self._status, self._persistence.saves = copy.deepcopy(self.status), "all"
         if saver := self._saver:
             state = saver.state_dict()
             if not ranks.run_on_main(lambda: self._has_best(state)):
                 saver.load_state_dict(self._no_best)
             saver.do("after_batch")
         else:
-            self.save_checkpoint(best={}, at_once=True)
-        self._settle_checkpoint(wait=True)
+            self._persistence.request_save(best={})
+            self._persistence.save()
+        self._persistence.wait_for_save()
         self._attach_extensions()
         # Only the next step's loss shows that the last update was the parent's.
         is_unproven = plan.first < plan.step and self.status["epoch_started"]
@@ -154,15 +155,8 @@ class Branch(Repetition):
             self._end_repetition()
 
     def _end_repetition(self) -> None:
-        self._resumer.undo()
+        self._persistence.resumer.undo()
         raise Arrived
-
-    def _save(self) -> None:
-        """Beside the fork's own checkpoint, it keeps only that of a best score."""
-        request, self._save_request = self._save_request, None
-        if request and (self._is_saving or (request[1] or {}).get("step") == self.progress.step):
-            self._flush()
-            self._write_checkpoint(1, request[1])
 
     def _initial_seeds(self) -> list[int]:
         generators = (torch.default_generator, *self._data_stream.source.generators)
@@ -188,12 +182,11 @@ class Branch(Repetition):
 
     def _forget_rates(self, parts: Mapping[str, Any]) -> None:
         """A resume has changed the parent's rates. Whatever the script has now counts as new."""
-        assert self._checkpointer
         settings = copy.deepcopy(self._plan.settings)
         for name, part in parts.items():
             for index, _ in enumerate(part.param_groups if isinstance(part, Optimizer) else ()):
                 settings[name][in_group("lr", index)] = None
-        self._checkpointer.begin(settings)
+        self._persistence.checkpointer.begin(settings)
 
     def _has_best(self, state: Mapping[str, Any]) -> bool:
         """Whether the fork can have the weights of the best score so far."""

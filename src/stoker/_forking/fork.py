@@ -2,12 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stoker._checkpoint.store import CheckpointStore
 from stoker._errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -17,11 +16,13 @@ from stoker._errors import (
     warn,
 )
 from stoker._forking.branch import Branch, warn_of_kept_values
-from stoker._forking.hooks import Hook, noting_hooks, remove_replaced
+from stoker._forking.hooks import Hook, hooks_of, hooks_since, remove_replaced
 from stoker._forking.parent import Parent
 from stoker._forking.plan import Plan, make_plan
 from stoker._log.log import Log
-from stoker._loop.main_loop import MainLoop, place_of
+from stoker._loop.main_loop import MainLoop
+from stoker._loop.persistence import FolderPersistence, Persistence
+from stoker._loop.state import LoopParts
 from stoker._parallel import ranks
 from stoker._remote.address import Address, locate
 from stoker._resume.inventory import Inventory
@@ -38,6 +39,8 @@ _SCRATCH = ".fork"  # It lies in the fork's folder, which all ranks see and whic
 class ForkedLoop(MainLoop):
     """A `MainLoop` that first fills its folder from `fork`, unless that holds a run."""
 
+    _persistence: "_ForkFolder"
+
     def __init__(self, *arguments: Any, fork: Any, **options: Any) -> None:
         if not (isinstance(fork, tuple | list) and len(fork) == 2):
             raise InvalidTypeError(
@@ -47,42 +50,68 @@ class ForkedLoop(MainLoop):
         if options.get("run_dir") is None:
             raise InvalidValueError("A fork needs a folder of its own: pass run_dir=...")
         super().__init__(*arguments, **options)
-        self._left_hooks: list[Hook] = []
-        self._scripts_values: dict[str, Any] = {}
-        if _is_within(place_of(self), self._parent):
+        if _is_within(self._persistence.place, self._parent):
             raise InvalidValueError(
                 f"A fork never writes to its parent, {self._parent}, so its run_dir must lie "
                 "outside that. Choose another, or pass resume='new' for the next free name."
             )
 
     def run(self, epochs: int | None = None, steps: int | None = None) -> Log:
-        self._limits = (epochs, steps)
-        return super().run(epochs, steps)
+        def fill() -> None:
+            make_fork(self, self._parent, self._step, (epochs, steps))
+            self._attach_extensions()  # The repeated steps have borrowed them.
 
-    @contextmanager
-    def _preparing(self, folder: Path) -> Iterator[None]:
-        self._is_fresh = not has_run(self.algorithm.model)
-        with super()._preparing(folder):
-            if ranks.run_on_main(lambda: self._is_to_be_made(folder)):
-                with noting_hooks(self.algorithm) as self._left_hooks:
-                    make_fork(self, self._parent, self._step, self._limits)
-                self._attach_extensions()
-            yield
+        self._persistence.fill = fill
+        try:
+            return super().run(epochs, steps)
+        finally:
+            self._persistence.fill = None  # It would keep this loop, and the model, in a cycle.
 
-    def _before_training(self) -> None:
+    def _make_persistence(
+        self, parts: LoopParts, address: Address | None, resume: str
+    ) -> Persistence:
+        return _ForkFolder(parts, address, resume, self.quiet, (self._parent, self._step))
+
+
+class _ForkFolder(FolderPersistence):
+    """A run folder that is filled from the parent first, and then resumed like any other.
+
+    Attributes:
+        fill: during a run, it makes the fork's history and first checkpoint.
+    """
+
+    fill: Callable[[], None] | None = None
+
+    def __init__(
+        self,
+        parts: LoopParts,
+        address: Address | None,
+        resume: str,
+        quiet: bool,
+        origin: tuple[Path | Address, int],
+    ) -> None:
+        super().__init__(parts, address, resume, quiet)
+        self._parent, self._step = origin
+        self._left_hooks: list[Hook] = []  # The repeated steps' `before_training` has added them.
+        self._scripts_values: dict[str, Any] = {}
+
+    def open(self) -> None:
+        super().open()
         # What training or `before_training` has set is not the script's.
-        if self._resumer and self._resumer.begins_fork and self._is_fresh:
-            places = Inventory(self._objects()).known.places
+        if self._resumer.begins_fork and self._is_fresh:
+            places = Inventory(self.objects()).known.places
             self._scripts_values = {path: place.value for path, place in places.items()}
-        with noting_hooks(self.algorithm) as added:
-            super()._before_training()
-        remove_replaced(self._left_hooks, added)
-        self._left_hooks = []
+        self._hooks_before = hooks_of(self._algorithm)
 
-    def _start_or_resume(self, epochs: int | None, steps: int | None) -> None:
-        super()._start_or_resume(epochs, steps)
+    def restore(self) -> bool:
+        remove_replaced(self._left_hooks, hooks_since(self._hooks_before, self._algorithm))
+        self._left_hooks, self._hooks_before = [], {}
+        return super().restore()
+
+    def begin(self, *, resumes: bool) -> None:
+        super().begin(resumes=resumes)
         # The steps from here on can be repeated only from a checkpoint that has the new settings.
-        if self._resumer and self._resumer.begins_fork:
+        if self._resumer.begins_fork:
             own, self._scripts_values = self._scripts_values, {}
             lost = [
                 f"{path} is {now!r}, not {wanted!r}"
@@ -91,10 +120,19 @@ class ForkedLoop(MainLoop):
             ]
             if lost:
                 warn_of_kept_values(lost)
-            self.save_checkpoint(at_once=True)
+            self.request_save()
+            self.save()
 
-    def _is_to_be_made(self, folder: Path) -> bool:
-        steps = CheckpointStore(folder).steps()
+    def _prepare(self, release: ExitStack) -> None:
+        self._is_fresh = not has_run(self._algorithm.model)
+        super()._prepare(release)
+        if self.fill and ranks.run_on_main(self._is_to_be_made):
+            before = hooks_of(self._algorithm)
+            self.fill()
+            self._left_hooks = hooks_since(before, self._algorithm)
+
+    def _is_to_be_made(self) -> bool:
+        folder, steps = self._folder, self.checkpointer.store.steps()
         if not (folder / HISTORY_FILE).exists():
             return not steps
         try:

@@ -1,7 +1,5 @@
 """A fork calls `before_training` twice, and the hooks that it adds must still act once."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -21,12 +19,9 @@ class Hook(NamedTuple):
     function: Any
 
 
-@contextmanager
-def noting_hooks(algorithm: Algorithm) -> Iterator[list[Hook]]:
-    """Afterwards the list has the hooks that the block has added, and has left in place."""
-    before, added = _hooks(algorithm), list[Hook]()
-    yield added
-    added += [hook for name, hook in _hooks(algorithm).items() if name not in before]
+def hooks_since(before: dict[Any, Hook], algorithm: Algorithm) -> list[Hook]:
+    """Those that were added, and left in place, since `hooks_of` gave `before`."""
+    return [hook for name, hook in hooks_of(algorithm).items() if name not in before]
 
 
 def remove_replaced(left: list[Hook], added: list[Hook]) -> None:
@@ -37,7 +32,7 @@ def remove_replaced(left: list[Hook], added: list[Hook]) -> None:
             table.remove(key) if isinstance(table, list) else table.pop(key)
 
 
-def _hooks(algorithm: Algorithm) -> dict[Any, Hook]:
+def hooks_of(algorithm: Algorithm) -> dict[Any, Hook]:
     modules = {part for each in algorithm.find_parts(nn.Module).values() for part in each.modules()}
     tables = global_hook_tables()
     for owner in (*modules, *algorithm.find_parts(Optimizer).values()):

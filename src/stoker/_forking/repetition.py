@@ -1,11 +1,10 @@
 """Bringing a run's state to a step: load the nearest checkpoint, repeat the steps, check them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 
@@ -15,9 +14,12 @@ from stoker._checkpoint.store import Snapshot
 from stoker._errors import ResumeError, StokerError
 from stoker._forking import recorded
 from stoker._forking.plan import LOSS, Plan
-from stoker._loop.extension import TrainingExtension
+from stoker._loop.extension import TrainingExtension, by_name
 from stoker._loop.main_loop import MainLoop
+from stoker._loop.persistence import FolderPersistence, Persistence
+from stoker._loop.state import LoopParts
 from stoker._parallel import ranks
+from stoker._remote.address import Address
 from stoker._resume.live_objects import note_replay
 from stoker._resume.policy import INHERITED, Resume, cannot_carry_over
 from stoker._resume.resumer import Resumer, RunObjects
@@ -35,7 +37,7 @@ class Arrived(BaseException):
 class _Hooks(TrainingExtension):
     """Runs the repetition's own code among the extensions."""
 
-    uses_rng = per_process_state = logs_custom_keys = False
+    uses_rng = per_process_state = _logs_custom_keys = False
 
     def __init__(self, *, is_first: bool, **callbacks: Callable[..., None]) -> None:
         super().__init__()
@@ -85,6 +87,42 @@ class _PlannedResumer(Resumer):
         return False
 
 
+class ScratchFolder(FolderPersistence):
+    """The folder of a repetition. It is resumed as the plan says, and an error saves nothing.
+
+    Attributes:
+        prepare: it runs before the folder is opened, and gets the stack that ends the run.
+        saves: the requests that are carried out. "best" are those for a new best score.
+    """
+
+    _resumer_class = _PlannedResumer
+    _resumer: _PlannedResumer
+
+    def __init__(self, parts: LoopParts, prepare: Callable[[ExitStack], None]) -> None:
+        super().__init__(parts, None, "auto", quiet=True)
+        self.prepare: Callable[[ExitStack], None] | None = prepare
+        self.saves: Literal["none", "best", "all"] = "none"
+
+    @property
+    def resumer(self) -> _PlannedResumer:
+        return self._resumer
+
+    def save(self) -> None:
+        request, self.request = self.request, None
+        is_best = request and (request.best or {}).get("step") == self._progress.step
+        if request and (self.saves == "all" or (self.saves == "best" and is_best)):
+            self.request = request._replace(keep=1)
+            super().save()
+
+    def _prepare(self, release: ExitStack) -> None:
+        prepare, self.prepare = self.prepare, None  # It would keep the loop in a cycle.
+        assert prepare
+        prepare(release)
+
+    def _expects_saves(self) -> bool:
+        return False
+
+
 class Repetition(MainLoop):
     """A loop's objects, taken through a stored run's steps in a scratch folder.
 
@@ -92,18 +130,18 @@ class Repetition(MainLoop):
     is one of `savers`. A subclass says what happens on arrival, and ends by raising `Arrived`.
     """
 
-    _resumer: _PlannedResumer
+    _persistence: ScratchFolder
 
     def __init__(
         self, loop: MainLoop, plan: Plan, savers: type[TrainingExtension] | None = None
     ) -> None:
-        self._plan, self._has_arrived = plan, False
+        self._plan, self._has_started, self._has_arrived = plan, False, False
         self._difference: str | None = None
         self._has_moved_rates = False
         self._checked = plan.first
         self._shared = {
             name: each
-            for name, each in _named(loop.extensions)
+            for name, each in by_name(loop.extensions).items()
             if name in plan.extensions or not plan.extensions
             if each.stage not in ("show", "save") or (savers and isinstance(each, savers))
         }
@@ -114,9 +152,6 @@ class Repetition(MainLoop):
         ]
         options: Any = {"run_dir": plan.folder, "config": plan.config, "shard": loop.shard}
         super().__init__(loop.algorithm, loop.data, extensions, quiet=True, **options)
-        assert self._checkpointer
-        parts = (self._run_writer, self._checkpointer)
-        self._resumer = _PlannedResumer(plan.folder, *parts, "auto", quiet=True)
         self._announces = not loop.quiet and ranks.is_main() and plan.first < plan.step
 
     def repeat(self, name: str) -> None:
@@ -144,47 +179,50 @@ class Repetition(MainLoop):
         """After any step, before the extensions."""
 
     def _adopt(self, undo: ExitStack) -> None:
-        recorded.adopt_setup(self._objects(), self._plan.setup, undo)
+        recorded.adopt_setup(self._persistence.objects(), self._plan.setup, undo)
 
-    @contextmanager
-    def _preparing(self, folder: Path) -> Iterator[None]:
-        plan, parts = self._plan, self._optimizers()
-        with ExitStack() as undo:
-            recorded.adopt_loading(self.data, plan.settings, plan.setup, undo)
-            now = describe_settings(plan.config, self.algorithm.model, parts, self._data_stream)
-            self._changes = differences(plan.settings or now, now)
-            if cannot_carry_over(self._changes, parts):
-                raise ResumeError(
-                    f"Cannot {plan.task}: its state cannot go into another model or optimizer."
-                    f"{_listed(self._changes.values())}\nTo start from its weights, use "
-                    "load_weights()."
-                )
-            other_data = {key: text for key, text in self._changes.items() if key[0] == "data"}
-            if other_data and plan.first < plan.step:
-                causes = _listed(other_data.values())
-                raise plan.refusal(f"its steps cannot be repeated on other data.{causes}")
-            # These schedulers cannot take the saved state. The recorded rates stand in for them.
-            unfit = {
-                (section, name): text
-                for (section, name), text in self._changes.items()
-                if not isinstance(parts.get(section), Optimizer) and name in ("class", "schedulers")
-                if name == "class"
-                or _form(plan.settings[section][name]) != _form(now[section][name])
-            }
-            self._resumer.follow(plan, self._dispatcher.named, other_data | unfit)
-            self._adopt(undo)
-            note_replay(self.algorithm.model)
-            yield
+    def _make_persistence(
+        self, parts: LoopParts, address: Address | None, resume: str
+    ) -> Persistence:
+        return ScratchFolder(parts, self._take_recorded_settings)
 
-    def _start_or_resume(self, epochs: int | None, steps: int | None) -> None:
-        super()._start_or_resume(epochs, steps)
-        self._dispatcher.witness = None  # An error must save nothing.
+    def _take_recorded_settings(self, undo: ExitStack) -> None:
+        plan, parts = self._plan, self._persistence.optimizers()
+        recorded.adopt_loading(self.data, plan.settings, plan.setup, undo)
+        now = describe_settings(plan.config, self.algorithm.model, parts, self._data_stream)
+        self._changes = differences(plan.settings or now, now)
+        if cannot_carry_over(self._changes, parts):
+            raise ResumeError(
+                f"Cannot {plan.task}: its state cannot go into another model or optimizer."
+                f"{_listed(self._changes.values())}\nTo start from its weights, use "
+                "load_weights()."
+            )
+        other_data = {key: text for key, text in self._changes.items() if key[0] == "data"}
+        if other_data and plan.first < plan.step:
+            causes = _listed(other_data.values())
+            raise plan.refusal(f"its steps cannot be repeated on other data.{causes}")
+        # These schedulers cannot take the saved state. The recorded rates stand in for them.
+        unfit = {
+            (section, name): text
+            for (section, name), text in self._changes.items()
+            if not isinstance(parts.get(section), Optimizer) and name in ("class", "schedulers")
+            if name == "class" or _form(plan.settings[section][name]) != _form(now[section][name])
+        }
+        self._persistence.resumer.follow(plan, self._dispatcher.named, other_data | unfit)
+        self._adopt(undo)
+        note_replay(self.algorithm.model)
+
+    def _after_start(self) -> None:
+        """The plan's checkpoint is loaded, and no step has been repeated yet."""
         for path, tuner in self.algorithm.find_parts(Tuner).items():
             if self._plan.tuning and "." not in path:  # New trials might choose otherwise.
                 tuner.load_state_dict(self._plan.tuning)
 
     def _should_continue(self) -> bool:
         """The run's limits and stops do not count, as its history shows that it went on."""
+        if not self._has_started:
+            self._has_started = True
+            self._after_start()
         super()._should_continue()
         self.status["stop_reason"] = None
         if self._agreed_signal:
@@ -233,7 +271,7 @@ class Repetition(MainLoop):
         self._check(self.progress.step, self._run_writer.row(self.progress.step))
         if not self._difference:
             return
-        plan, changes = self._plan, ranks.run_on_main(lambda: self._resumer.changes)
+        plan, changes = self._plan, ranks.run_on_main(lambda: self._persistence.resumer.changes)
         start = f"its checkpoint of step {plan.first}" if plan.first else "its start"
         advice = (
             "Look for changed code or data, other frozen layers, a removed extension, unseeded "
@@ -249,19 +287,6 @@ class Repetition(MainLoop):
             f"the steps from {start} come out otherwise than they did. {self._difference} "
             f"{advice}{causes}"
         )
-
-    def _save(self) -> None:
-        self._save_request = None
-
-    def _save_start(self) -> None:
-        pass
-
-
-def _named(extensions: Iterable[TrainingExtension]) -> Iterator[tuple[str, TrainingExtension]]:
-    names: list[str] = []
-    for extension in extensions:
-        names.append(name := extension.name)
-        yield name + (f"#{names.count(name)}" if names.count(name) > 1 else ""), extension
 
 
 def _form(inner: list[dict[str, Any]]) -> list[list[str]]:

@@ -26,7 +26,8 @@ from stoker._errors import (
 from stoker._forking.parent import Parent
 from stoker._forking.plan import LOSS, Plan, make_plan
 from stoker._forking.repetition import Arrived, Repetition
-from stoker._loop.main_loop import MainLoop, is_running, place_of
+from stoker._loop.controls import controls_of
+from stoker._loop.main_loop import MainLoop
 from stoker._parallel import ranks
 from stoker._probing.sandbox import Sandbox
 from stoker._utils import rng, trees
@@ -67,10 +68,10 @@ def replay(loop: MainLoop, step: int) -> Any:
             f"replay takes a loop first, not a {type(loop).__name__}. Make one with "
             "stoker.make_loop(algorithm, train, ..., run_dir=...), with the arguments of fit."
         )
-    step, place = require_count("step", step), place_of(loop)
+    step, place = require_count("step", step), controls_of(loop).persistence.place
     if place is None:
         raise InvalidValueError("replay reads a stored run: give make_loop that run's run_dir.")
-    if is_running(loop):
+    if controls_of(loop).is_running:
         raise InvalidStateError("This loop is running. Call replay after run() has ended.")
     ranks.join()
     with ExitStack() as stack:

@@ -9,9 +9,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from stoker._errors import InvalidTypeError, InvalidValueError, RunFolderError, require_choice
-from stoker._loop.extension import CALLBACKS, STAGES, Binding, TrainingExtension, declared
+from stoker._loop.extension import (
+    CALLBACKS,
+    STAGES,
+    Binding,
+    TrainingExtension,
+    bind,
+    by_name,
+    declared,
+)
 from stoker._loop.rng_isolation import RngIsolation
-from stoker._loop.triggers import SimpleExtension
+from stoker._loop.triggers import SimpleExtension, conditions_of
 from stoker._loop.witness import Testimony, Witness
 from stoker._parallel import ranks
 from stoker._run.writer import Row
@@ -76,7 +84,7 @@ class Dispatcher:
     """One loop's extensions.
 
     Attributes:
-        named: the extensions in their list's order; a repeated name gets `#2`, `#3`, ...
+        named: the extensions, as `by_name` gives them.
         witness: if set, it looks at the state before each callback whose effects are unknown.
         failures: this run's, innermost first.
         waiting_rows: those that `on_row` has yet to get. They stay here while it `holds_rows`.
@@ -100,16 +108,11 @@ class Dispatcher:
         self._testimony: tuple[str, str, Testimony] | None = None
 
     def attach(self, extensions: Iterable[TrainingExtension]) -> None:
-        counts: collections.Counter[str] = collections.Counter()
-        self.named = {}
-        for extension in extensions:
-            counts[extension.name] += 1
-            repeat = counts[extension.name]
-            name = extension.name + (f"#{repeat}" if repeat > 1 else "")
-            self.named[name] = extension
+        self.named = by_name(extensions)
+        for name, extension in self.named.items():
             isolate = functools.partial(self._isolation.isolated, name)
             look = functools.partial(self._look_before, name)
-            extension._binding = Binding(isolate, self._refresh, look)  # noqa: SLF001
+            bind(extension, Binding(isolate, self._refresh, look))
         self._refresh()
 
     def detach(self, record: dict[str, Any], parts: dict[str, Any]) -> None:
@@ -120,8 +123,8 @@ class Dispatcher:
         self._handlers = {callback: [] for callback in _HOOKS}
         for name, extension in self.named.items():
             isolate = functools.partial(self._isolation.isolated, name)
-            extension._binding = Binding(isolate, lambda: None, lambda _: None)  # noqa: SLF001
-            if (link := extension._main_loop) and link.loop:  # noqa: SLF001
+            link = bind(extension, Binding(isolate, lambda: None, lambda _: None))
+            if link and link.loop:
                 link.loosen(record if is_built_in(extension) else record | parts)
 
     def active(self) -> dict[str, TrainingExtension]:
@@ -201,12 +204,10 @@ class Dispatcher:
     def _handler(self, name: str, extension: TrainingExtension, callback: str) -> Any:
         if callback in CALLBACKS:
             own = [method for method in (callback, "dispatch") if _overrides(extension, method)]
-            conditions = (
-                extension.get_conditions() if isinstance(extension, SimpleExtension) else None
-            )
-            if not (own or any(condition.callback == callback for condition in conditions or ())):
+            is_triggered = any(each.callback == callback for each in conditions_of(extension))
+            if not (own or is_triggered):
                 return None
-            direct = conditions is None and "dispatch" not in own
+            direct = not isinstance(extension, SimpleExtension) and "dispatch" not in own
             handler = (
                 getattr(extension, callback)
                 if direct

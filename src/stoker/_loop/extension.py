@@ -1,8 +1,9 @@
 """The base class of extensions."""
 
+import collections
 import copy
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -42,27 +43,38 @@ class Binding(NamedTuple):
 
 
 class TrainingExtension:
-    """Watches or steers a run. Override the callbacks that you need.
+    """The base class of extensions, which are Stoker's callbacks.
 
-    Whatever random numbers a callback draws, training's own stay as they were.
+    Override the callbacks that you need. Random numbers that a callback draws do not affect
+    training's random state.
 
-    The last four attributes speak for the methods of the class that sets them. A subclass that
-    overrides those methods gets the default again, unless it sets the attribute too.
+    `uses_rng` and `per_process_state` apply to the methods of the class that sets them. A subclass
+    that overrides those methods gets the default again, unless it also sets the attribute.
+
+    Args:
+        name: The extension's name, by default that of its class. In `fit` and `make_loop`, an
+            extension replaces the default extension of the same name.
 
     Attributes:
-        name: the class's name by default. In `make_loop` it replaces a default of that name.
-        stage: `"measure"`, `"decide"`, `"show"` or `"save"`. Stages run in that order, and the
-            extensions of one stage in the order of their list.
-        leads_stage: run first in the stage, because the others measure what this one changes.
-        main_process_only: set it for side effects, such as printing or uploading.
-        uses_rng: `False` promises that the callbacks draw no random numbers, which saves about
-            0.1 ms a call. Put whatever may draw within `isolate_rng`. An error in such a callback
-            saves no checkpoint.
-        per_process_state: `False` says that `state_dict` is the same on all ranks, so that it is
-            saved once.
-        resets_state: `True` makes each new loop start from the state that the first one did.
-        logs_custom_keys: `False` says that it logs no key beyond Stoker's own, so that a
-            misspelt score is known to be one at once.
+        stage: `"measure"`, `"decide"`, `"show"` or `"save"`. Stages run in that order. Extensions
+            within a stage run in the order of their list.
+        leads_stage: If true, the extension runs first in its stage. Set it if the others measure
+            what this extension changes.
+        main_process_only: If true, the extension runs only on rank 0. Set it for side effects such
+            as printing or uploading.
+        uses_rng: Set it to `False` to promise that the callbacks draw no random numbers, which
+            saves about 0.1 ms per call. If such a callback raises an error, no checkpoint is saved.
+        per_process_state: Set it to `False` if `state_dict` is the same on all ranks, so that it is
+            saved only once.
+
+    Example:
+        ```python
+        class HeadNorm(TrainingExtension):
+            stage = "measure"
+
+            def after_epoch(self):
+                self.main_loop.log.current_row["head_norm"] = model.head.weight.norm()
+        ```
     """
 
     stage: ClassVar[str] = "decide"
@@ -70,8 +82,12 @@ class TrainingExtension:
     main_process_only: ClassVar[bool] = False
     uses_rng: ClassVar[bool] = True
     per_process_state: ClassVar[bool] = True
-    resets_state: ClassVar[bool] = False
-    logs_custom_keys: ClassVar[bool] = True
+
+    # Built-in extensions declare these two as they do `uses_rng`. With the first, each new loop
+    # starts from the state that the first loop did. Without the second, the extension logs only
+    # Stoker's own keys, so that a misspelt score can be reported at once.
+    _resets_state: ClassVar[bool] = False
+    _logs_custom_keys: ClassVar[bool] = True
 
     # Defaults stand here, so that a subclass need not call __init__.
     _given_name: str | None = None
@@ -90,6 +106,7 @@ class TrainingExtension:
 
     @property
     def name(self) -> str:
+        """The extension's name, by default that of its class."""
         return self._given_name or type(self).__name__
 
     @name.setter
@@ -112,70 +129,96 @@ class TrainingExtension:
             self._main_loop.loop = main_loop
         else:
             self._main_loop = LoopLink(main_loop)
-            self.on_attach()
+            self._on_attach()
 
     def dispatch(self, callback_name: str, *args: Any) -> None:
-        """Run the callback of that name."""
+        """Run the callback named `callback_name` with `args`."""
         require_callback(callback_name)
         getattr(self, callback_name)(*args)
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should keep of this extension."""
+        """Return the state that checkpoints should keep for this extension."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Restore the `state` that `state_dict` returned."""
 
-    def isolate_rng(self, label: str) -> AbstractContextManager[Any]:
+    def _isolate_rng(self, label: str) -> AbstractContextManager[Any]:
         """A block that draws from a seed for this step and label, and leaves training's state."""
         return self._binding.isolate_rng(label) if self._binding else nullcontext()
 
-    def on_attach(self) -> None:
-        """On joining a loop, which may not be its first. This is where `resets_state` acts."""
-        if declared(self, "resets_state", "state_dict"):
+    def _on_attach(self) -> None:
+        """On joining a loop, which may not be its first. This is where `_resets_state` acts."""
+        if declared(self, "_resets_state", "state_dict"):
             if self._first_state is None:
                 self._first_state = copy.deepcopy(self.state_dict())
             else:
                 self.load_state_dict(copy.deepcopy(self._first_state))
 
     def before_training(self) -> None:
-        """At the start of each `run()`. On a resume, the checkpoint overrides what this changes."""
+        """Called at the start of each `run()`.
+
+        On a resume, the checkpoint is loaded afterwards, and overrides what this callback changes.
+        """
 
     def on_resumption(self) -> None:
-        """After `before_training`, if the run goes on from earlier steps."""
+        """Called after `before_training` when a run resumes, and after a rollback."""
 
     def before_epoch(self) -> None:
-        """Once for each epoch, however often that epoch is resumed."""
+        """Called once at the start of each epoch, however often that epoch is resumed."""
 
     def before_batch(self, batch: Any) -> None:
-        """Before the algorithm gets the batch."""
+        """Called before the algorithm gets `batch`."""
 
     def after_batch(self, batch: Any) -> None:
-        """After the update; `log.current_row` is this step's."""
+        """Called after the update on `batch`. `log.current_row` is this step's row."""
 
     def after_epoch(self) -> None:
-        """After the epoch's last batch, with the `train/*` means in the current row."""
+        """Called after an epoch's last batch. The current row has the `train/*` means."""
 
     def after_training(self) -> None:
-        """When the run reaches its limit or is asked to stop; not after a signal or an error."""
+        """Called when the run reaches its limit or is stopped, but not on a signal or error."""
 
     def on_interrupt(self) -> None:
-        """After Ctrl-C, SIGTERM or a like signal, once the step has ended."""
+        """Called after Ctrl-C, SIGTERM or a similar signal, once the current step has ended."""
 
     def on_error(self, error: BaseException) -> None:
-        """Before an exception leaves `run()`."""
+        """Called before the exception `error` leaves `run()`."""
 
     def on_row(self, step: int, row: dict[str, Any]) -> None:
-        """Once for each finished row of the log, as Python values, perhaps some steps later."""
+        """Called once for each finished row of the log, up to half a second after its step.
+
+        Args:
+            step: The step that the row belongs to.
+            row: Its values by key, as Python values.
+        """
 
     def after_last_checkpoint(self) -> None:
-        """After `after_training` and the final checkpoint, which misses what this changes."""
+        """Called after `after_training` and the final checkpoint.
+
+        Changes to the model made here are not in that checkpoint.
+        """
 
     def close(self) -> None:
-        """Last of all in each `run()`, however it ends. An error here becomes a warning."""
+        """Called last in each `run()`, however it ends. An error here becomes a warning."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_main_loop", "_binding")}
+
+
+def by_name(extensions: Iterable[TrainingExtension]) -> dict[str, TrainingExtension]:
+    """In their order, under the names that checkpoints use: a repeated one gets `#2`, `#3`, ..."""
+    named, counts = {}, collections.Counter[str]()
+    for extension in extensions:
+        counts[name := extension.name] += 1
+        named[name + (f"#{counts[name]}" if counts[name] > 1 else "")] = extension
+    return named
+
+
+def bind(extension: TrainingExtension, binding: Binding) -> LoopLink | None:
+    """Only the dispatcher calls it. The result is the extension's link to its loop."""
+    extension._binding = binding  # noqa: SLF001
+    return extension._main_loop  # noqa: SLF001
 
 
 def is_watched(loop: Any) -> bool:

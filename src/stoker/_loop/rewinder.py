@@ -1,4 +1,4 @@
-"""Taking a run back to an earlier state in mid-run, with its history and its checkpoints."""
+"""Rolling a run back to an earlier state in mid-run, with its history and its checkpoints."""
 
 import copy
 from collections.abc import Callable, Container
@@ -9,39 +9,41 @@ from stoker._checkpoint.retention import Horizon, no_horizon
 from stoker._checkpoint.run_state import RunState, copy_of
 from stoker._checkpoint.store import Snapshot
 from stoker._errors import InvalidStateError
-from stoker._loop.rng_isolation import RngIsolation
+from stoker._loop.state import LoopParts
 from stoker._mirror.uploads import Uploads
 from stoker._parallel import ranks
 from stoker._resume.resumer import Resumer
-from stoker._run.writer import RunWriter
 
 
 class Rewinder:
-    """One loop's way back. All ranks make the same calls, at the same step.
+    """One loop's rollbacks. All ranks make the same calls, at the same step.
 
     Attributes:
-        is_due: a way back has been asked for. The loop takes it before its next batch, and saves
+        is_due: a rollback has been requested. The loop makes it before its next batch, and saves
             no checkpoint until then.
-        wants_snapshot: set it for the loop to call `keep_snapshot` before its next batch.
     """
 
     def __init__(
-        self, writer: RunWriter, checkpointer: Checkpointer | None, uploads: Uploads
+        self,
+        parts: LoopParts,
+        checkpointer: Checkpointer | None = None,
+        resumer: Resumer | None = None,
+        uploads: Uploads | None = None,
     ) -> None:
-        self._writer, self._checkpointer, self._uploads = writer, checkpointer, uploads
+        """A run without a folder has none of the last three."""
+        self._writer, self._isolation = parts.writer, parts.isolation
+        self._checkpointer, self._resumer, self._uploads = checkpointer, resumer, uploads
         self._snapshots: dict[int, Snapshot] = {}
         self._horizon: Horizon = no_horizon
         self.close()
 
-    def open(
-        self, state: Callable[[], RunState], isolation: RngIsolation, resumer: Resumer | None
-    ) -> None:
-        self._state, self._isolation, self._resumer = state, isolation, resumer
+    def open(self, state: Callable[[], RunState]) -> None:
+        self._state = state
 
     def close(self) -> None:
         self._state = _not_running
         self._request: tuple[Snapshot | int, Callable[[], None]] | None = None
-        self.is_due = self.wants_snapshot = False
+        self.is_due = False
         if self._horizon() is None:
             self._snapshots = {}
         self.hold(no_horizon)
@@ -54,12 +56,10 @@ class Rewinder:
 
     def keep_snapshot(self) -> None:
         """For a run without a folder: a snapshot that stays as long as the horizon needs it."""
-        self.wants_snapshot = False
-        if not self.is_due:
-            horizon = self._horizon() or 0
-            oldest = max((n for n in self._snapshots if n <= horizon), default=0)
-            self._snapshots = {n: each for n, each in self._snapshots.items() if n >= oldest}
-            self._snapshots[self._writer.progress.step] = self.snapshot()
+        horizon = self._horizon() or 0
+        oldest = max((n for n in self._snapshots if n <= horizon), default=0)
+        self._snapshots = {n: each for n, each in self._snapshots.items() if n >= oldest}
+        self._snapshots[self._writer.progress.step] = self.snapshot()
 
     def nearest(self, step: int) -> Snapshot | int:
         """The last checkpoint or kept snapshot up to `step`. Without one, `request` will fail."""
@@ -94,7 +94,7 @@ class Rewinder:
         """Go back to a snapshot, or to the checkpoint of a step, once this callback has ended.
 
         Every extension gets its state of that time, and `on_resumption`. `then` runs after that,
-        and is the place for what must outlive the way back.
+        and is the place for what must outlive the rollback.
         """
         self._request, self.is_due = (target, then), True
 
@@ -105,9 +105,8 @@ class Rewinder:
         state, progress = self._state(), self._writer.progress
         saved = self._read(target, state)
         self._snapshots = {n: x for n, x in self._snapshots.items() if n <= saved.manifest["step"]}
-        self.wants_snapshot = False
         # A kill must find no checkpoint that is ahead of the history.
-        if self._checkpointer:
+        if self._checkpointer and self._uploads:
             self._checkpointer.go_back(saved.manifest["step"], saved.manifest["best"] or {})
             self._uploads.drop_after(saved.manifest["step"])
         seconds, verdict = progress.elapsed(), progress.status.get("resume_check")

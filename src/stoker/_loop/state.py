@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -11,62 +11,68 @@ from stoker._algorithms.base import Algorithm, load_algorithm, schedule_free_of
 from stoker._algorithms.schedule_free import exported_state
 from stoker._checkpoint.run_state import Entry, RunState
 from stoker._data.stream import DataStream
+from stoker._loop.dispatcher import Dispatcher
 from stoker._loop.extension import TrainingExtension, declared
 from stoker._loop.recorder import Recorder
 from stoker._loop.rng_isolation import RngIsolation
-from stoker._loop.triggers import Condition, SimpleExtension
+from stoker._loop.triggers import Condition, conditions_of
 from stoker._media.base import with_references
 from stoker._parallel import ranks
 from stoker._run.writer import LiveReader, RunWriter
 from stoker._utils.stateful import Accessor, Stateful, warn_of_lost_state, warn_of_other_keys
 
 
-@dataclass
-class LoopState:
-    """The counters, the log and the clock. Loading rewinds the history to them."""
+class LoopParts(NamedTuple):
+    """The objects that last as long as a loop, over all its calls of `run()`."""
 
     writer: RunWriter
     recorder: Recorder
     isolation: RngIsolation
+    dispatcher: Dispatcher
     profile: dict[str, Any]
-    extensions: Mapping[str, TrainingExtension]
-    recovery: Stateful
+
+
+@dataclass
+class LoopState:
+    """The counters, the log and the clock. Loading rewinds the history to them."""
+
+    parts: LoopParts
+    error_saver: Stateful
 
     def state_dict(self) -> dict[str, Any]:
-        progress = self.writer.progress
+        writer, recorder, isolation, _, profile = self.parts
+        progress = writer.progress
         return {
             "status": progress.status,
-            "row": with_references(self.writer.row(progress.step)),
-            "sums": self.recorder.sums,
-            "findings": len(LiveReader(self.writer).finding_rows()),
-            "delivered": self.recorder.delivered,
-            "seed": self.isolation.seed,
+            "row": with_references(writer.row(progress.step)),
+            "sums": recorder.sums,
+            "findings": len(LiveReader(writer).finding_rows()),
+            "delivered": recorder.delivered,
+            "seed": isolation.seed,
             "seconds": progress.elapsed(),
-            "profile": self.profile,
+            "profile": profile,
             "timers": {name: [c.last_time for c in timers] for name, timers in self._timers()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        progress = self.writer.progress
+        writer, recorder, isolation, _, profile = self.parts
+        progress = writer.progress
         progress.restore(state["status"], state["seconds"])
-        self.writer.rewind(
+        writer.rewind(
             progress.step, epochs=progress.epochs_done, findings=state["findings"], row=state["row"]
         )
-        self.recorder.sums, self.recorder.delivered = state["sums"], state["delivered"]
-        self.isolation.seed = state["seed"]
-        extensions = self.profile["extensions"] | state["profile"]["extensions"]
-        self.profile.update(state["profile"], extensions=extensions)
-        self.recovery.load_state_dict(state)
+        recorder.sums, recorder.delivered = state["sums"], state["delivered"]
+        isolation.seed = state["seed"]
+        extensions = profile["extensions"] | state["profile"]["extensions"]
+        profile.update(state["profile"], extensions=extensions)
+        self.error_saver.load_state_dict(state)
         for name, timers in self._timers():
             for timer, fired_at in zip(timers, state.get("timers", {}).get(name, ()), strict=False):
                 timer.last_time = fired_at
 
     def _timers(self) -> Iterator[tuple[str, list[Condition]]]:
-        for name, extension in self.extensions.items():
-            conditions = (
-                extension.get_conditions() if isinstance(extension, SimpleExtension) else []
-            )
-            if timers := [each for each in conditions if each.trigger == "every_n_seconds"]:
+        for name, extension in self.parts.dispatcher.named.items():
+            if timers := [c for c in conditions_of(extension) if c.trigger == "every_n_seconds"]:
                 yield name, timers
 
 
@@ -107,25 +113,25 @@ def _has_own_state(extension: TrainingExtension) -> bool:
 
 def run_state(
     algorithm: Algorithm,
-    extensions: Mapping[str, TrainingExtension],
     stream: DataStream,
-    loop: LoopState,
+    parts: LoopParts,
+    error_saver: Stateful,
     more: Iterable[Entry],
 ) -> RunState:
     """The random state comes last, because loading the others may draw random numbers."""
-    status = loop.writer.progress.status
+    status, extensions = parts.writer.progress.status, parts.dispatcher.active()
     stop_reason = Accessor(lambda: status["stop_reason"], lambda r: status.update(stop_reason=r))
     whole = Accessor(algorithm.state_dict, lambda state: load_algorithm(algorithm, state))
     entries = [
-        Entry("loop", loop, label="log"),
-        Entry("loop", loop.recovery, per_rank=True),
+        Entry("loop", LoopState(parts, error_saver), label="log"),
+        Entry("loop", error_saver, per_rank=True),
         Entry("algorithm", whole, modules=algorithm.find_parts(nn.Module).keys() - {""}),
         Entry("extensions", ExtensionStates(extensions, False)),
         Entry("extensions", ExtensionStates(extensions, True), per_rank=True),
         *more,
         Entry("data", stream, per_rank=True),
         Entry("stop_reason", stop_reason, per_rank=True),
-        Entry("random", loop.isolation, per_rank=True),
+        Entry("random", parts.isolation, per_rank=True),
     ]
     optimizers = schedule_free_of(algorithm)
     export = functools.partial(exported_state, algorithm.model, optimizers) if optimizers else None

@@ -86,8 +86,3 @@ class StepExamples:
         evaluator = getattr(forward.pipeline.evaluator, "func", forward.pipeline.evaluator)
         is_own = getattr(type(evaluator), "split", Evaluator.split) is not Evaluator.split
         return is_own and bool(forward.micro_batch_size or forward.eager().shards > 1)
-
-
-def examples_of(loop: Any) -> StepExamples:
-    """They stay out of `MainLoop`'s public members, as nothing of them is public."""
-    return loop._step_examples  # noqa: SLF001

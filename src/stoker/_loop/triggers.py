@@ -38,23 +38,30 @@ class Condition:
 
 
 class SimpleExtension(TrainingExtension, ABC):
-    """Calls `do` whenever one of its triggers fires.
+    """An extension that calls `do` whenever one of its triggers fires.
 
-    Triggers are a boolean for each callback, `before_first_epoch`, `after_n_epochs`,
-    `every_n_epochs`, `after_n_batches`, `every_n_batches` and `every_n_seconds`. Turning one on
-    replaces `default_triggers`; `False` removes only that default. The defaults that are named in
-    `closing_triggers` stay on unless they are set to `False`.
+    A subclass can set `default_triggers`. Turning any trigger on replaces those defaults, and
+    passing `False` removes only that default.
+
+    Args:
+        name: The extension's name, by default that of its class.
+        **triggers: When to fire. Pass `True` for a callback's name (such as `after_epoch`) or for
+            `before_first_epoch`. Pass a number for `after_n_epochs`, `every_n_epochs`,
+            `after_n_batches`, `every_n_batches` or `every_n_seconds`.
 
     Example:
+        ```python
         class Sample(SimpleExtension):
             default_triggers = {"after_epoch": True}
 
             def do(self, which_callback, *args):
                 self.main_loop.log.current_row["sample"] = generate()
+        ```
     """
 
     default_triggers: ClassVar[dict[str, Any]] = {}
-    closing_triggers: ClassVar[tuple[str, ...]] = ()
+    # These defaults stay on beside other triggers, unless they are set to `False`.
+    _closing_triggers: ClassVar[tuple[str, ...]] = ()
     _conditions: list[Condition]
 
     def __init__(self, *, name: str | None = None, **triggers: Any) -> None:
@@ -63,15 +70,20 @@ class SimpleExtension(TrainingExtension, ABC):
 
     @abstractmethod
     def do(self, which_callback: str, *args: Any) -> None:
-        """`args` are the callback's own, then the condition's; `parse_args` parts them."""
+        """Do the extension's work. Subclasses implement this method.
+
+        Args:
+            which_callback: The name of the callback in which the trigger fired.
+            *args: The callback's arguments, then the condition's. `parse_args` separates them.
+        """
 
     def set_conditions(self, **triggers: Any) -> Self:
-        """Replace all conditions, as if the extension had been made with these triggers."""
+        """Replace all conditions, as if the extension had been created with `triggers`."""
         for trigger, value in triggers.items():
             _check_trigger(self.name, trigger, value)
         defaults = self.default_triggers
         if any(triggers.values()):
-            defaults = {name: on for name, on in defaults.items() if name in self.closing_triggers}
+            defaults = {name: on for name, on in defaults.items() if name in self._closing_triggers}
         self._conditions = [
             Condition(_TRIGGERS.get(trigger, trigger), trigger, value)
             for trigger, value in (defaults | triggers).items()
@@ -85,7 +97,14 @@ class SimpleExtension(TrainingExtension, ABC):
         predicate: Callable[[Any], bool] | None = None,
         arguments: Sequence[Any] | None = None,
     ) -> Self:
-        """Also fire in these callbacks, if `predicate(log)` holds, with `arguments` for `do`."""
+        """Add another condition on which to fire, and return the extension.
+
+        Args:
+            callbacks_names: The callback, or callbacks, in which to test the condition.
+            predicate: A function of the log. The extension fires if it returns true, or always if
+                it is `None`.
+            arguments: Extra arguments for `do`.
+        """
         names = [callbacks_names] if isinstance(callbacks_names, str) else list(callbacks_names)
         for name in names:
             require_callback(name)
@@ -98,17 +117,16 @@ class SimpleExtension(TrainingExtension, ABC):
         ]
         return self._conditions_changed()
 
-    def get_conditions(self) -> list[Condition]:
-        """Each condition, with its `callback`, `trigger`, `number`, `predicate` and `arguments`."""
-        if not hasattr(self, "_conditions"):
-            raise InvalidTypeError(f"{self.name}.__init__ must call super().__init__(**triggers).")
-        return list(self._conditions)
-
     @staticmethod
     def parse_args(
         which_callback: str, args: Sequence[Any]
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The arguments of `do` as those from the main loop and those from the condition."""
+        """Split the arguments of `do` into the callback's and the condition's.
+
+        Args:
+            which_callback: The first argument of `do`.
+            args: Its other arguments.
+        """
         require_callback(which_callback)
         count = CALLBACKS[which_callback]
         return tuple(args[:count]), tuple(args[count:])
@@ -135,7 +153,7 @@ class SimpleExtension(TrainingExtension, ABC):
         try:
             for index, arguments in enumerate(due):
                 label = f"{callback} {index}" if index else callback
-                with self.isolate_rng(label) if isolates else nullcontext():
+                with self._isolate_rng(label) if isolates else nullcontext():
                     self.do(callback, *args, *arguments)
         except Exception:
             for condition, last_time in timers:  # It is still due when the callback is made up.
@@ -151,7 +169,7 @@ class SimpleExtension(TrainingExtension, ABC):
             is_own = getattr(predicate, "__self__", None) is self
             if is_own and not declared(self, "uses_rng", predicate.__name__):
                 return bool(predicate(self.main_loop.log))
-            with self.isolate_rng(f"{condition.callback} if {condition.place}"):
+            with self._isolate_rng(f"{condition.callback} if {condition.place}"):
                 return bool(predicate(self.main_loop.log))
         if trigger == "every_n_seconds":
             progress = self.main_loop.progress
@@ -168,6 +186,15 @@ class SimpleExtension(TrainingExtension, ABC):
         if self._binding:
             self._binding.conditions_changed()
         return self
+
+
+def conditions_of(extension: TrainingExtension) -> list[Condition]:
+    """Those of a `SimpleExtension`. Other extensions have none."""
+    if not isinstance(extension, SimpleExtension):
+        return []
+    if (conditions := getattr(extension, "_conditions", None)) is None:
+        raise InvalidTypeError(f"{extension.name}.__init__ must call super().__init__(**triggers).")
+    return list(conditions)
 
 
 def _check_trigger(owner: str, trigger: str, value: Any) -> None:

@@ -17,7 +17,7 @@ from stoker.extensions import Doctor, TrainingExtension
 class _Progress(TrainingExtension):
     """Tells the examination of each step, and asks for the stop."""
 
-    uses_rng = per_process_state = logs_custom_keys = False
+    uses_rng = per_process_state = _logs_custom_keys = False
 
     def __init__(self, examination: Examination) -> None:
         super().__init__()

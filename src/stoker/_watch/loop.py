@@ -157,9 +157,6 @@ class WatchedLoop:
     def running_means(self) -> dict[str, float]:
         return self._recorder.means()
 
-    def log_means(self) -> None:
-        self._rows.write_means(reset=True)
-
     def flush(self) -> None:
         """Pass all finished rows to `on_row` now. One rank may call it alone."""
         self._flush(wait=True)

@@ -56,7 +56,7 @@ class LoopDoctor(Doctor):
     records_all = False
     _last_row = 0
     main_process_only = True
-    uses_rng = per_process_state = logs_custom_keys = False
+    uses_rng = per_process_state = _logs_custom_keys = False
 
     @classmethod
     def like(cls, doctor: Doctor) -> "LoopDoctor":

@@ -1,6 +1,5 @@
 """Copies of weights that wait on the host, for the score that they earned."""
 
-import collections
 import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,9 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker._algorithms.base import Algorithm
-from stoker._loop.extension import TrainingExtension
+from stoker._loop.extension import TrainingExtension, by_name
 from stoker._utils.modules import parameters_and_buffers, plain_name
-from stoker.extensions._validation import Validation
 
 
 def on_host(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,21 +19,10 @@ def on_host(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def scored_models(extensions: Iterable[TrainingExtension], key: str) -> list[nn.Module]:
-    """The models that earn the score `key` in the trained one's place, as an EMA does."""
-    validations = (each for each in extensions if isinstance(each, Validation))
-    models = (each.scored_model for each in validations if key.startswith(f"{each.name}/"))
-    return [model for model in models if model is not None]
-
-
 def modules_by_extension(extensions: Iterable[TrainingExtension]) -> dict[str, nn.Module]:
     """Each extension's `module`, under the name that the extension has in a checkpoint."""
-    modules, counts = {}, collections.Counter[str]()
-    for extension in extensions:
-        counts[name := extension.name] += 1
-        if isinstance(module := getattr(extension, "module", None), nn.Module):
-            modules[name + (f"#{counts[name]}" if counts[name] > 1 else "")] = module
-    return modules
+    modules = {name: getattr(each, "module", None) for name, each in by_name(extensions).items()}
+    return {name: module for name, module in modules.items() if isinstance(module, nn.Module)}
 
 
 def tensors_beside_model(algorithm: Algorithm) -> dict[str, Tensor]:

@@ -5,18 +5,21 @@ from typing import Any, ClassVar, Self
 
 from stoker._algorithms.base import schedule_free_of
 from stoker._algorithms.schedule_free import at_evaluation_point
+from stoker._checkpoint.cost import SaveOptions
 from stoker._checkpoint.store import CheckpointStore
 from stoker._checkpoint.weights import HELD_BEST
 from stoker._errors import InvalidTypeError, InvalidValueError, require_count
 from stoker._log.log import Log
-from stoker._loop.main_loop import MainLoop, rewinder_of
-from stoker._loop.triggers import Condition, SimpleExtension
+from stoker._loop.controls import controls_of
+from stoker._loop.main_loop import MainLoop
+from stoker._loop.triggers import Condition, SimpleExtension, conditions_of
 from stoker._parallel import ranks
 from stoker._run.reader import LAST_STEP
 from stoker._utils.modules import plain_state_dict
-from stoker.extensions._best_weights import modules_by_extension, on_host, scored_models
+from stoker.extensions._best_weights import modules_by_extension, on_host
 from stoker.extensions._scores import Best
 from stoker.extensions._spacing import Spacing
+from stoker.extensions._validation import scored_models
 
 _AFTER_A_SCORE = ("after_batch", "after_epoch", "after_training")
 _UNSAFE = ("before_batch", "on_row", "on_error")
@@ -47,9 +50,9 @@ class Checkpoint(SimpleExtension):
         "on_interrupt": True,
         "after_training": True,
     }
-    closing_triggers = ("on_interrupt", "after_training")
-    uses_rng = per_process_state = logs_custom_keys = False
-    resets_state = True
+    _closing_triggers = ("on_interrupt", "after_training")
+    uses_rng = per_process_state = _logs_custom_keys = False
+    _resets_state = True
 
     _held_best: dict[str, Any] | None = None
     keep_every: int | None = None
@@ -65,8 +68,8 @@ class Checkpoint(SimpleExtension):
         trainable_only: bool = False,
         **triggers: Any,
     ) -> None:
-        self._options = {"background": background, "trainable_only": trainable_only}
-        for option, value in self._options.items():
+        self._options = SaveOptions(background, trainable_only)
+        for option, value in self._options._asdict().items():
             if not isinstance(value, bool):
                 raise InvalidTypeError(f"{option} is True or False, not {value!r}.")
         self.keep = None if keep is None else require_count("keep", keep)
@@ -81,9 +84,9 @@ class Checkpoint(SimpleExtension):
             self.add_condition("after_batch", self._is_kept_step)
         return self.add_condition(_AFTER_A_SCORE, self._has_new_best) if self._best else self
 
-    def on_attach(self) -> None:
-        super().on_attach()
-        self.main_loop.configure_checkpoints(**self._options)
+    def _on_attach(self) -> None:
+        super()._on_attach()
+        controls_of(self.main_loop).persistence.configure(self._options)
 
     def before_training(self) -> None:
         loop = self.main_loop
@@ -93,14 +96,16 @@ class Checkpoint(SimpleExtension):
             raise InvalidValueError(
                 "Two Checkpoints would delete each other's files. Give one all the triggers."
             )
-        if unsafe := [c.callback for c in self.get_conditions() if c.callback in _UNSAFE]:
+        if unsafe := [c.callback for c in conditions_of(self) if c.callback in _UNSAFE]:
             raise InvalidValueError(
                 f"A checkpoint cannot be taken in {unsafe[0]}, where a step may be half done. "
                 "Use after_batch or every_n_batches."
             )
         ranks.run_on_main(CheckpointStore(loop.log.run_dir).require_renames)
         every = self.keep_every
-        rewinder_of(loop).keep(self.name, range(0, LAST_STEP, every) if every else ())
+        controls_of(loop).persistence.rewinder.keep(
+            self.name, range(0, LAST_STEP, every) if every else ()
+        )
 
     def before_epoch(self) -> None:
         if self._best and self.main_loop.progress.epochs_done:
@@ -112,8 +117,12 @@ class Checkpoint(SimpleExtension):
             self._held_best = None
         if self._spacing:
             self._spacing.note(progress)
-        # A subclass of the loop may have a helper of its own under this name.
-        MainLoop.save_checkpoint(self.main_loop, self.keep, described, at_once=True)
+        # This checks that a save is possible now. A subclass of the loop may have a helper of its
+        # own under this name.
+        MainLoop.save_checkpoint(self.main_loop)
+        persistence = controls_of(self.main_loop).persistence
+        persistence.request_save(self.keep, described)
+        persistence.save()
 
     def state_dict(self) -> dict[str, Any]:
         held = {HELD_BEST: self._held_best} if self._held_best else {}

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeGuard
 
 from stoker._algorithms.hooks import HookHandle
+from stoker._loop.controls import controls_of
 from stoker._loop.extension import TrainingExtension
-from stoker._loop.step_examples import examples_of
+from stoker._loop.triggers import conditions_of
 from stoker.doctor._examine import CheckSuite
 from stoker.doctor._monitor import Run, RunMonitor, Subject
 from stoker.doctor._notes import DoctorNotes
@@ -29,7 +30,7 @@ class Doctor(TrainingExtension):
         fit(algorithm, train, valid, epochs=9, extensions=[Doctor(ignore=["overfitting"])])
     """
 
-    uses_rng = per_process_state = logs_custom_keys = False
+    uses_rng = per_process_state = _logs_custom_keys = False
 
     def __init__(
         self,
@@ -46,7 +47,7 @@ class Doctor(TrainingExtension):
         self._hook = HookHandle()
         self._last_batch: Any = UNREAD
 
-    def on_attach(self) -> None:
+    def _on_attach(self) -> None:
         self._notes = DoctorNotes()
 
     def before_training(self) -> None:
@@ -64,7 +65,7 @@ class Doctor(TrainingExtension):
             lambda: loop.profile,
             loop.quiet,
             loop.around_next_step,
-            examples=examples_of(loop),
+            examples=controls_of(loop).examples,
         )
         monitor = self._monitor = RunMonitor(subject, run, self._suite, self._notes)
         explain = functools.partial(monitor.safely, monitor.explain)
@@ -113,7 +114,7 @@ class Doctor(TrainingExtension):
 
 
 def _steps_each_epoch(extension: TrainingExtension) -> TypeGuard[StepScheduler]:
-    if not isinstance(extension, StepScheduler) or len(extension.get_conditions()) != 1:
+    if not isinstance(extension, StepScheduler) or len(conditions_of(extension)) != 1:
         return False
-    (when,) = extension.get_conditions()
+    (when,) = conditions_of(extension)
     return when.callback == "after_epoch" and when.number in (None, 1) and when.predicate is None

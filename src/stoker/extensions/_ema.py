@@ -34,7 +34,7 @@ class EMA(SimpleExtension):
     stage = "measure"
     default_triggers: ClassVar[dict[str, Any]] = {"after_batch": True}
     leads_stage = True
-    uses_rng = per_process_state = logs_custom_keys = False
+    uses_rng = per_process_state = _logs_custom_keys = False
 
     def __init__(self, decay: float, model: nn.Module | None = None, **triggers: Any) -> None:
         if not isinstance(model, nn.Module | None) or isinstance(decay, nn.Module):
@@ -162,7 +162,7 @@ class EMA(SimpleExtension):
             load_plain_state_dict(self.module, weights)
             self._averages = list(map(_precise, self.module.parameters()))
 
-    def on_attach(self) -> None:
+    def _on_attach(self) -> None:
         """A second fit of the same model goes on with its average; another model gets its own."""
         followed, self._followed = self._followed, self._source()
         if followed is not None and followed is not self._followed:

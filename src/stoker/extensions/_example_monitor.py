@@ -14,8 +14,9 @@ from stoker._data.examples import Indices, UnknownExamplesError, indices_of
 from stoker._diagnostics.deferred import Deferred
 from stoker._errors import InvalidValueError, warn
 from stoker._log.log import writer_of
+from stoker._loop.controls import controls_of
 from stoker._loop.extension import TrainingExtension, is_watched
-from stoker._loop.step_examples import StepExamples, examples_of
+from stoker._loop.step_examples import StepExamples
 from stoker._parallel import ranks
 from stoker._run.examples import MAX_EXAMPLES, to_entries
 from stoker._utils import trees
@@ -46,14 +47,14 @@ class ExampleMonitor(TrainingExtension):
 
     stage = "measure"
     leads_stage = True
-    uses_rng = logs_custom_keys = False
+    uses_rng = _logs_custom_keys = False
     _loader: Any = None
 
     def __init__(self, *, name: str | None = None) -> None:
         super().__init__(name)
         self._forget()
 
-    def on_attach(self) -> None:
+    def _on_attach(self) -> None:
         if is_watched(self.main_loop):
             raise self._refusal("Under watch, your own loop draws the indices. Train with fit.")
         self._forget()
@@ -71,7 +72,7 @@ class ExampleMonitor(TrainingExtension):
         loop = self.main_loop
         if sum(isinstance(each, ExampleMonitor) for each in loop.extensions) > 1:
             raise self._refusal("The run has two, and keeps one table of examples. Remove one.")
-        examples = examples_of(loop)
+        examples = controls_of(loop).examples
         try:
             size = examples.origin().size
         except UnknownExamplesError as error:
@@ -93,7 +94,7 @@ class ExampleMonitor(TrainingExtension):
 
     def after_batch(self, batch: Any) -> None:
         loop, problem = self.main_loop, None
-        progress, examples = loop.progress, examples_of(loop)
+        progress, examples = loop.progress, controls_of(loop).examples
         if progress.step_was_skipped:
             pass
         elif self._is_proven and (plain := examples.at_little_cost()):

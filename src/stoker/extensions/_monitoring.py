@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stoker._data.indexed import is_indexed
 from stoker._errors import warn
 from stoker._log.history import reader_of
-from stoker._loop.triggers import Condition, SimpleExtension
+from stoker._loop.triggers import Condition, SimpleExtension, conditions_of
 from stoker._media.base import with_references
 from stoker._parallel import ranks
 from stoker._utils.modules import plain_name
@@ -39,8 +39,8 @@ class Monitor(SimpleExtension):
     _reads_weights = True
     _has_warned = _is_sharded = _logs_histograms = False
 
-    def on_attach(self) -> None:
-        super().on_attach()
+    def _on_attach(self) -> None:
+        super()._on_attach()
         if self._reads_weights and has_shards([self.main_loop.algorithm.model]):
             self._is_sharded = True
             self.main_process_only = False  # type: ignore[misc]
@@ -91,8 +91,8 @@ class StepMonitor(Monitor):
     by the next step.
     """
 
-    uses_rng = per_process_state = logs_custom_keys = False
-    resets_state = True
+    uses_rng = per_process_state = _logs_custom_keys = False
+    _resets_state = True
 
     def __init__(self, *, name: str | None = None, **triggers: Any) -> None:
         super().__init__(name=name, **triggers)
@@ -113,7 +113,7 @@ class StepMonitor(Monitor):
 
     def before_batch(self, batch: Any) -> None:
         self._is_armed = False
-        if self._wants_sample or any(map(self._foresees, self.get_conditions())):
+        if self._wants_sample or any(map(self._foresees, conditions_of(self))):
             self._start()
 
     def after_batch(self, batch: Any) -> None:

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from stoker._loop.triggers import Condition, SimpleExtension
+from stoker._loop.triggers import Condition, SimpleExtension, conditions_of
 from stoker._media.base import Media
 from stoker._run.folder import shown
 from stoker._run.matrices import with_matrices
@@ -48,7 +48,7 @@ class Printing(SimpleExtension):
         "on_interrupt": True,
         "after_training": True,
     }
-    logs_custom_keys = False
+    _logs_custom_keys = False
 
     def __init__(self, **triggers: Any) -> None:
         super().__init__(**triggers)
@@ -61,7 +61,7 @@ class Printing(SimpleExtension):
         self._epoch_keys: set[str] = set()
 
     def _condition_holds(self, condition: Condition) -> bool:
-        triggers = {each.trigger for each in self.get_conditions()}
+        triggers = {each.trigger for each in conditions_of(self)}
         if condition.trigger == "after_epoch" and triggers >= Printing.default_triggers.keys():
             loop, before = self.main_loop, self._epoch_keys
             self._epoch_keys = set(self._values())

@@ -19,7 +19,7 @@ class ProgressBar(TrainingExtension):
 
     stage = "show"
     main_process_only = True
-    uses_rng = logs_custom_keys = False
+    uses_rng = _logs_custom_keys = False
 
     _display: Display | None = None
     _due = 0.0

@@ -24,7 +24,7 @@ class Schedule(TrainingExtension):
 
     stage = "measure"
     leads_stage = True
-    uses_rng = logs_custom_keys = False
+    uses_rng = _logs_custom_keys = False
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Schedule(TrainingExtension):
         self._set(self.main_loop.progress.step)
 
     def _set(self, batches_done: int) -> None:
-        with self.isolate_rng("before_batch"):
+        with self._isolate_rng("before_batch"):
             value = self._function(batches_done)
         if isinstance(self._target, MutableMapping):
             self._target[self._attribute] = value
@@ -72,7 +72,7 @@ class StepScheduler(Decider, SimpleExtension):
     updates.
     """
 
-    per_process_state = logs_custom_keys = False
+    per_process_state = _logs_custom_keys = False
 
     def __init__(self, scheduler: Any, key: str | None = None, **triggers: Any) -> None:
         if not hasattr(scheduler, "step") or hasattr(scheduler, "param_groups"):
@@ -114,7 +114,7 @@ class StepScheduler(Decider, SimpleExtension):
             self.scheduler.load_state_dict(state["scheduler"])
         self._scores.seen_step = state["seen_step"]
 
-    def on_attach(self) -> None:
+    def _on_attach(self) -> None:
         self._scores.seen_step = None  # The scheduler is the user's, and stays as it is.
 
     def _decide(self, score: float) -> None:

@@ -17,7 +17,7 @@ from stoker._errors import (
 from stoker._loop.extension import CALLBACKS, TrainingExtension, declared, is_watched
 from stoker._parallel import ranks
 from stoker._utils.stateful import load_fields, save_fields
-from stoker.extensions._validation import Validation
+from stoker.extensions._validation import Validation, has_scored
 
 if TYPE_CHECKING:
     from stoker._loop.main_loop import MainLoop
@@ -65,7 +65,7 @@ class Scores:
             return
         prefix = self.key.partition("/")[0]
         sources = [other for other in loop.extensions if isinstance(other, Validation)]
-        pending = [source.name for source in sources if source.last_scored_step is None]
+        pending = [source.name for source in sources if not has_scored(source)]
         keys = loop.log.keys()
         if self.key in keys or (prefix in pending and not finished):
             return
@@ -77,7 +77,7 @@ class Scores:
         # Only an extension of the user's, a monitor or a rare diagnostic could still write it.
         may_come = pending or prefix in _WRITTEN_ON_OCCASION
         may_come = may_come or any(
-            declared(extension, "logs_custom_keys", "do", "dispatch", *CALLBACKS)
+            declared(extension, "_logs_custom_keys", "do", "dispatch", *CALLBACKS)
             for extension in loop.extensions
         )
         if misspelt or finished or not may_come:
@@ -157,7 +157,7 @@ class Decider(TrainingExtension, ABC):
     It looks again before the next step, for a score that a later extension in the list wrote.
     """
 
-    uses_rng = logs_custom_keys = False
+    uses_rng = _logs_custom_keys = False
 
     _scores: Scores
 

@@ -11,14 +11,15 @@ from stoker._errors import require_count
 from stoker._loop.triggers import SimpleExtension
 from stoker._utils.modules import load_plain_state_dict, plain_state_dict
 from stoker._utils.shards import has_shards, laid_out_like
-from stoker.extensions._best_weights import on_host, scored_models, tensors_beside_model
+from stoker.extensions._best_weights import on_host, tensors_beside_model
 from stoker.extensions._scores import Best, Decider
+from stoker.extensions._validation import scored_models
 
 
 class FinishAfter(SimpleExtension):
     """Stops the run when a trigger fires, as in `FinishAfter(after_n_epochs=5)`."""
 
-    logs_custom_keys = False
+    _logs_custom_keys = False
 
     def do(self, which_callback: str, *args: Any) -> None:
         self.main_loop.request_stop(f"{self.name} fired in {which_callback}")
@@ -32,7 +33,7 @@ class TrackTheBest(Decider):
     """
 
     per_process_state = False
-    resets_state = True
+    _resets_state = True
 
     _scores: Best
 
@@ -72,8 +73,8 @@ class EarlyStopping(TrackTheBest):
             score's weights. The final checkpoint keeps the last ones, so that the run can go on.
     """
 
-    per_process_state = logs_custom_keys = False
-    resets_state = True
+    per_process_state = _logs_custom_keys = False
+    _resets_state = True
 
     def __init__(
         self,

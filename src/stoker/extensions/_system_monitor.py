@@ -44,7 +44,7 @@ class SystemMonitor(SimpleExtension):
     stage = "measure"
     main_process_only = True
     default_triggers: ClassVar[dict[str, Any]] = {"every_n_seconds": 10, "after_training": True}
-    uses_rng = per_process_state = logs_custom_keys = False
+    uses_rng = per_process_state = _logs_custom_keys = False
 
     def __init__(self, *, batch_size: int | None = None, **triggers: Any) -> None:
         super().__init__(**triggers)

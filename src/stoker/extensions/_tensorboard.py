@@ -40,8 +40,8 @@ class TensorBoard(TrainingExtension):
 
     stage = "show"
     main_process_only = True
-    uses_rng = per_process_state = logs_custom_keys = False
-    resets_state = True
+    uses_rng = per_process_state = _logs_custom_keys = False
+    _resets_state = True
 
     def __init__(
         self, log_dir: str | os.PathLike[str] | None = None, *, name: str | None = None

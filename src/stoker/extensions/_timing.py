@@ -24,8 +24,8 @@ class Timing(SimpleExtension):
         "after_epoch": True,
         "after_training": True,
     }
-    per_process_state = logs_custom_keys = False
-    resets_state = True
+    per_process_state = _logs_custom_keys = False
+    _resets_state = True
 
     def __init__(self, prefix: str = "", **triggers: Any) -> None:
         super().__init__(**triggers)

@@ -41,7 +41,7 @@ class Tracker(TrainingExtension):
 
     stage = "show"
     main_process_only = True
-    uses_rng = per_process_state = logs_custom_keys = False
+    uses_rng = per_process_state = _logs_custom_keys = False
 
     _client: ClassVar[str]
     _module: ClassVar[str]  # It is part of the package that the extra of the same name brings.
@@ -68,9 +68,9 @@ class Tracker(TrainingExtension):
         self._destination = Destination(self._client, options, every)
         self._forwarder: Forwarder | None = None
         self._is_behind = self._has_told_of_refusal = False
-        self.on_attach()
+        self._on_attach()
 
-    def on_attach(self) -> None:
+    def _on_attach(self) -> None:
         # These serve a log in memory, from one call of `run()` to the next.
         self._spare_id = secrets.token_hex(8)
         self._scratch: Path | None = None

@@ -9,7 +9,8 @@ from stoker._algorithms.base import Algorithm, schedule_free_of, splitter_of
 from stoker._algorithms.schedule_free import at_evaluation_point
 from stoker._data.stream import DataStream, require_batches
 from stoker._errors import InvalidValueError, warn
-from stoker._loop.triggers import Condition, SimpleExtension
+from stoker._loop.extension import TrainingExtension
+from stoker._loop.triggers import Condition, SimpleExtension, conditions_of
 from stoker._probing.refusals import UncheckableError
 from stoker._scoring.scorer import (
     checked_metrics,
@@ -38,9 +39,9 @@ class Validation(SimpleExtension):
 
     stage = "measure"
     default_triggers: ClassVar[dict[str, Any]] = {"after_epoch": True, "after_training": True}
-    closing_triggers = ("after_training",)
-    per_process_state = logs_custom_keys = False
-    resets_state = True
+    _closing_triggers = ("after_training",)
+    per_process_state = _logs_custom_keys = False
+    _resets_state = True
 
     def __init__(
         self,
@@ -66,29 +67,19 @@ class Validation(SimpleExtension):
         self._scored_step: int | None = None
         self._borrowed: list[Condition] | None = None
 
-    @property
-    def scored_model(self) -> nn.Module | None:
-        """The `model` that it was given, if any."""
-        return self._model
-
-    @property
-    def last_scored_step(self) -> int | None:
-        """The step of its newest scores."""
-        return self._scored_step
-
-    def on_attach(self) -> None:
+    def _on_attach(self) -> None:
         """Without triggers of its own, it follows `validate_every`, in that loop only."""
-        super().on_attach()
-        if self.get_conditions() == self._borrowed:
+        super()._on_attach()
+        if conditions_of(self) == self._borrowed:
             self.set_conditions()
         self._borrowed = None
-        triggers = {condition.trigger: condition.number for condition in self.get_conditions()}
+        triggers = {condition.trigger: condition.number for condition in conditions_of(self)}
         windows = [
             other for other in self.main_loop.extensions if isinstance(other, TrainingWindow)
         ]
         for window in windows:
             if self in window.followers and triggers == self.default_triggers:
-                self._borrowed = self.set_conditions(every_n_batches=window.steps).get_conditions()
+                self._borrowed = conditions_of(self.set_conditions(every_n_batches=window.steps))
 
     def before_training(self) -> None:
         loop = self.main_loop
@@ -154,3 +145,14 @@ class Validation(SimpleExtension):
         if self._stream:
             self._stream.close()
         self._stream = None
+
+
+def has_scored(validation: Validation) -> bool:
+    return Validation.state_dict(validation)["scored_step"] is not None
+
+
+def scored_models(extensions: Iterable[TrainingExtension], key: str) -> list[nn.Module]:
+    """The models that earn the score `key` in the trained one's place, as an EMA does."""
+    validations = (each for each in extensions if isinstance(each, Validation))
+    models = (each._model for each in validations if key.startswith(f"{each.name}/"))  # noqa: SLF001
+    return [model for model in models if model is not None]

@@ -17,7 +17,7 @@ class WeightMonitor(Monitor):
         histograms: also log `weights/<parameter>/histogram`, which the viewer draws over time.
     """
 
-    logs_custom_keys = False
+    _logs_custom_keys = False
 
     def __init__(
         self, *, histograms: bool = False, name: str | None = None, **triggers: Any

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from stoker._loop.controls import controls_of
 from stoker._loop.extension import TrainingExtension
 from stoker._loop.triggers import SimpleExtension
 
@@ -15,11 +16,11 @@ class TrainingWindow(SimpleExtension):
 
     stage = "measure"
     leads_stage = True
-    logs_custom_keys = False
+    _logs_custom_keys = False
 
     def __init__(self, steps: int, followers: Iterable[TrainingExtension]) -> None:
         super().__init__(every_n_batches=steps)
         self.steps, self.followers = steps, list(followers)
 
     def do(self, which_callback: str, *args: Any) -> None:
-        self.main_loop.log_means()
+        controls_of(self.main_loop).recorder.write_means(reset=True)

@@ -34,7 +34,7 @@ class Profiler(TrainingExtension):
     # It leads, so that it stops recording before a validation begins.
     stage, leads_stage = "measure", True
     main_process_only = True
-    uses_rng = logs_custom_keys = False
+    uses_rng = _logs_custom_keys = False
 
     def __init__(self, steps: int = 5, after: int = 10) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class Profiler(TrainingExtension):
     def _harmless(self) -> Iterator[None]:
         """A failure of torch's profiler must not cost the run."""
         try:
-            with self.isolate_rng("torch.profiler"):  # Its first use imports modules.
+            with self._isolate_rng("torch.profiler"):  # Its first use imports modules.
                 yield
         except Exception as error:
             warn(f"Profiler stops, because torch.profiler raised {error!r}. Training goes on.")

@@ -15,9 +15,8 @@ from stoker._algorithms.updater import Updater
 from stoker._errors import InvalidStateError, InvalidValueError, NonFiniteError, require_count
 from stoker._log.history import reader_of
 from stoker._log.log import writer_of
+from stoker._loop.controls import controls_of
 from stoker._loop.extension import TrainingExtension, is_watched
-from stoker._loop.main_loop import rewinder_of, step_runner_of
-from stoker._loop.step_examples import examples_of
 from stoker._parallel import ranks
 from stoker._resume.policy import ORIGIN
 from stoker._run.findings import Finding
@@ -50,8 +49,8 @@ class Recover(TrainingExtension):
 
     stage = "measure"
     leads_stage = True
-    uses_rng = per_process_state = logs_custom_keys = False
-    resets_state = True
+    uses_rng = per_process_state = _logs_custom_keys = False
+    _resets_state = True
 
     def __init__(self, max_tries: int = 3, *, name: str | None = None) -> None:
         super().__init__(name)
@@ -68,8 +67,8 @@ class Recover(TrainingExtension):
         self._raising: list[GradientDescent] = []
         self._hook = HookHandle()
 
-    def on_attach(self) -> None:
-        super().on_attach()
+    def _on_attach(self) -> None:
+        super()._on_attach()
         if is_watched(self.main_loop):
             raise InvalidValueError(
                 f"{self.name} cannot work under watch, because it cannot take your own loop and "
@@ -93,7 +92,7 @@ class Recover(TrainingExtension):
         for descent in self._raising:
             descent.on_nonfinite = "skip"
         self._hook = loop.algorithm.register_nonfinite_hook(lambda e: self._undone.add(e.step))
-        rewinder_of(loop).hold(self._horizon)
+        controls_of(loop).persistence.rewinder.hold(self._horizon)
 
     def on_resumption(self) -> None:
         loop, settings = self.main_loop, self._describe_settings()
@@ -119,7 +118,7 @@ class Recover(TrainingExtension):
             # Scaling, unlike clamping, keeps the shape of the decay that follows a warm-up.
             while ceiling < rate * scale / 2**self._halvings < math.inf:
                 self._halvings += 1
-        runner = step_runner_of(self.main_loop)
+        runner = controls_of(self.main_loop).step_runner
         runner.skips, runner.rate_scale = plan.skips(step), scale / 2**self._halvings
 
     def after_batch(self, batch: Any) -> None:
@@ -194,10 +193,7 @@ class Recover(TrainingExtension):
         self._save()
 
     def _save(self) -> None:
-        if self.main_loop.log.run_dir is None:
-            rewinder_of(self.main_loop).wants_snapshot = True
-        else:
-            self.main_loop.save_checkpoint()
+        controls_of(self.main_loop).persistence.request_save()  # Without a folder, to memory.
 
     def _describe_settings(self) -> int:
         reader = reader_of(self.main_loop.log)
@@ -249,7 +245,7 @@ class Recover(TrainingExtension):
             self._plan.add(recovery, stretch, writer_of(loop.log))
             _say(messages.recovered(recovery, self._max_tries, loop.log.run_dir))
 
-        rewinder = rewinder_of(loop)
+        rewinder = controls_of(loop).persistence.rewinder
         rewinder.request(rewinder.nearest(recovery.back), record)
 
     def _announce(self, recoveries: list[Recovery]) -> None:
@@ -271,11 +267,11 @@ class Recover(TrainingExtension):
                 )
 
     def _name_examples(self, step: int) -> None:
-        """When their batch is skipped, because the model then has the weights that the batch met."""
+        """Call it when their batch is skipped: the model then has the weights that met them."""
         loop = self.main_loop
         loop.flush()  # The limit must not depend on when the rows have arrived.
         suspects = Suspects(limit=self._detector.loss_limit)
-        suspects.keep_skipped(step, examples_of(loop), saves=bool(loop.log.run_dir))
+        suspects.keep_skipped(step, controls_of(loop).examples, saves=bool(loop.log.run_dir))
         self._report(suspects.explain(messages.skipped_batch(step), loop.log))
 
     def _report(self, finding: Finding) -> None:

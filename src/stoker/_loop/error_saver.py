@@ -1,4 +1,4 @@
-"""Saving the finished steps after an error in a callback, and making that callback up later."""
+"""Saving the finished steps after an error in a callback, and repeating that callback later."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +17,7 @@ from stoker._parallel import ranks
 from stoker._run.writer import RunWriter
 
 
-class Saver(NamedTuple):
+class SaveCalls(NamedTuple):
     """The loop's two halves of a save, and where its newest checkpoint is."""
 
     flush: Callable[[], None]
@@ -25,7 +25,7 @@ class Saver(NamedTuple):
     last_saved_step: int | None
 
 
-class Recovery:
+class ErrorSaver:
     """For one call of `run()`. Its state is this rank's unfinished callbacks."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Recovery:
         self._attributes_at_start = {name: dict(vars(each)) for name, each in named.items()}
         self._dispatcher.witness = Witness(self._algorithm, self._progress.status)
 
-    def make_up(self) -> None:
+    def finish_callbacks(self) -> None:
         """Run the callbacks that the checkpoint's run did not finish."""
         while self._unfinished:
             callback, args, done = self._unfinished.pop(0)
@@ -71,38 +71,38 @@ class Recovery:
     def done_with_after_training(self) -> list[str]:
         return self._done_at_end.get(self._progress.step, [])
 
-    def save_after(self, error: Exception, saver: Saver, *, in_step: bool) -> Exception:
+    def save_after(self, error: Exception, calls: SaveCalls, *, in_step: bool) -> Exception:
         """Save what is sound, and say so in a note. The result is the error to raise."""
         step, is_folders = self._progress.step, isinstance(error, RunFolderError)
         if not (self._dispatcher.witness and step):
             return error
         try:
-            has_news = is_folders or step > (saver.last_saved_step or 0)
-            if has_news and not in_step and self._save_if_whole(error, saver):
+            has_news = is_folders or step > (calls.last_saved_step or 0)
+            if has_news and not in_step and self._save_if_whole(error, calls):
                 error.add_note(
                     f"Stoker saved step {step}. Once the cause is mended, the same command goes on "
                     "from there."
                 )
             elif is_folders and self._has_lost_history():
-                self._rescue_weights(saver)
+                self._rescue_weights(calls)
         except Exception as failure:
             if is_folders and isinstance(failure, RunFolderError):
                 return failure
             error.add_note(f"Stoker then tried to save step {step}: {failure}")
         return error
 
-    def _rescue_weights(self, saver: Saver) -> None:
+    def _rescue_weights(self, calls: SaveCalls) -> None:
         """Nothing can be published in the folder, so the save goes elsewhere, and raises."""
         try:
             with ranks.local_only():
-                saver.save()
+                calls.save()
         except RunFolderError as error:
             error.add_note(
                 "That state is from amid a step or a callback: it may not resume exactly."
             )
             raise
 
-    def _save_if_whole(self, error: Exception, saver: Saver) -> bool:
+    def _save_if_whole(self, error: Exception, calls: SaveCalls) -> bool:
         dispatcher, step = self._dispatcher, self._progress.step
         failures = [failure for failure in dispatcher.failures if failure.error is error]
         # Any other error may have come from a read, which leaves the data and generators half way.
@@ -125,13 +125,13 @@ class Recovery:
             for failure in failures
         )
         with suppress(RunFolderError):  # The save meets it too, and then finds another place.
-            saver.flush()
+            calls.flush()
         with ExitStack() as stack:
             for failure in failures:
                 if failure.testimony:
                     stack.enter_context(failure.testimony.rolled_back())
             stack.enter_context(self._owing(failures))
-            saver.save()
+            calls.save()
         return True
 
     def _has_lost_history(self) -> bool:
