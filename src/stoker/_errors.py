@@ -15,30 +15,30 @@ from stoker._text import without_credentials
 
 
 class StokerError(Exception):
-    """The base of every error that Stoker raises on purpose."""
+    """The base class of every error that Stoker raises on purpose."""
 
 
 class StokerWarning(UserWarning):
-    """A promise cannot be kept for this set-up, or something was worked around."""
+    """Warns that Stoker cannot keep a guarantee for this setup, or worked around a problem."""
 
 
 class ResumeError(StokerError, RuntimeError):
-    """The run folder holds a run that this script cannot continue."""
+    """The run folder holds a run that this script cannot resume."""
 
 
 class RunFolderError(StokerError, OSError):
-    """A run folder is in use, damaged, unwritable, or not Stoker's."""
+    """A run folder is in use, damaged, not writable, or not a Stoker run."""
 
 
 class NonFiniteError(StokerError, FloatingPointError):
-    """An update gave NaN or infinity, and was undone.
+    """An update produced NaN or inf, and Stoker undid it.
 
-    If the algorithm makes several updates in a step, those before the failed one stay.
+    If the algorithm makes several updates per step, the updates before the failed one are kept.
 
     Attributes:
-        step: the number of the failed step, counted from 1.
-        batch: the batch that it was given.
-        random_state: the state of torch's generators just before it.
+        step: The number of the failed step, counted from 1.
+        batch: The batch of that step.
+        random_state: The state of torch's random number generators just before that step.
     """
 
     def __init__(self, message: str, step: int = 0, batch: Any = None, random_state: Any = None):

@@ -1,8 +1,7 @@
-"""Which way a series of scores is going. This module does not import torch.
+"""Functions that tell which way a series of scores is going. This module does not import torch.
 
-Each `is_*` function compares the best of the last `patience` values with the one just before them,
-and raises `ValueError` if there are too few. `key` picks the score from each value: a field's
-name, an index or a function. NaN is the worst score: the largest for `min`, the smallest for `max`.
+Each `is_*` function compares the best of the last `patience` values with the value just before
+them. NaN counts as the worst score: the largest for `is_min_*`, and the smallest for `is_max_*`.
 """
 
 import math
@@ -35,37 +34,91 @@ _Key = str | int | Callable[[Any], Any] | None
 
 
 def is_min_up(values: Iterable[Any], patience: int, key: _Key = None) -> bool:
-    """Whether the minimum of the last `patience` values is above the value just before them."""
+    """Return whether the minimum of the last `patience` values is above the one before them.
+
+    Args:
+        values: The scores, oldest first: numbers, records, or what `log.series` returns.
+        patience: How many of the last values to look at.
+        key: Picks the score from each value. It is a field's name, an index or a function.
+
+    Raises:
+        ValueError: There are not more than `patience` values.
+    """
     return _direction(min, values, patience, key) > 0
 
 
 def is_min_down(values: Iterable[Any], patience: int, key: _Key = None) -> bool:
-    """Whether the minimum of the last `patience` values is below the value just before them."""
+    """Return whether the minimum of the last `patience` values is below the one before them.
+
+    Args:
+        values: The scores, oldest first: numbers, records, or what `log.series` returns.
+        patience: How many of the last values to look at.
+        key: Picks the score from each value. It is a field's name, an index or a function.
+
+    Raises:
+        ValueError: There are not more than `patience` values.
+    """
     return _direction(min, values, patience, key) < 0
 
 
 def is_min_still(values: Iterable[Any], patience: int, key: _Key = None) -> bool:
-    """Whether the minimum of the last `patience` values equals the value just before them."""
+    """Return whether the minimum of the last `patience` values equals the one before them.
+
+    Args:
+        values: The scores, oldest first: numbers, records, or what `log.series` returns.
+        patience: How many of the last values to look at.
+        key: Picks the score from each value. It is a field's name, an index or a function.
+
+    Raises:
+        ValueError: There are not more than `patience` values.
+    """
     return _direction(min, values, patience, key) == 0
 
 
 def is_max_up(values: Iterable[Any], patience: int, key: _Key = None) -> bool:
-    """Whether the maximum of the last `patience` values is above the value just before them."""
+    """Return whether the maximum of the last `patience` values is above the one before them.
+
+    Args:
+        values: The scores, oldest first: numbers, records, or what `log.series` returns.
+        patience: How many of the last values to look at.
+        key: Picks the score from each value. It is a field's name, an index or a function.
+
+    Raises:
+        ValueError: There are not more than `patience` values.
+    """
     return _direction(max, values, patience, key) > 0
 
 
 def is_max_down(values: Iterable[Any], patience: int, key: _Key = None) -> bool:
-    """Whether the maximum of the last `patience` values is below the value just before them."""
+    """Return whether the maximum of the last `patience` values is below the one before them.
+
+    Args:
+        values: The scores, oldest first: numbers, records, or what `log.series` returns.
+        patience: How many of the last values to look at.
+        key: Picks the score from each value. It is a field's name, an index or a function.
+
+    Raises:
+        ValueError: There are not more than `patience` values.
+    """
     return _direction(max, values, patience, key) < 0
 
 
 def is_max_still(values: Iterable[Any], patience: int, key: _Key = None) -> bool:
-    """Whether the maximum of the last `patience` values equals the value just before them."""
+    """Return whether the maximum of the last `patience` values equals the one before them.
+
+    Args:
+        values: The scores, oldest first: numbers, records, or what `log.series` returns.
+        patience: How many of the last values to look at.
+        key: Picks the score from each value. It is a field's name, an index or a function.
+
+    Raises:
+        ValueError: There are not more than `patience` values.
+    """
     return _direction(max, values, patience, key) == 0
 
 
 def rel_diff(initial: float, final: float) -> float:
-    """(final - initial) / max(final, initial), and 0 when that maximum is 0."""
+    """Return `(final - initial) / max(final, initial)`, or 0 if that maximum is 0."""
     initial, final = to_number("initial", initial), to_number("final", final)
     if math.isnan(initial) or math.isnan(final):
         return math.nan

@@ -27,25 +27,27 @@ T = TypeVar("T")
 
 @HoldsState.register
 class Algorithm(ABC):
-    """Learns from batches. Subclass it for what one `GradientDescent` cannot do.
+    """The base class of training algorithms. Subclass it if one `GradientDescent` is not enough.
 
-    Attributes that have a `state_dict`, parameters and generators are checkpointed by name, also
-    inside lists, dicts and nested algorithms. To save anything else, extend `state_dict` and
-    `load_state_dict`.
+    Checkpoints hold, by attribute name, every attribute that has a `state_dict`, every parameter
+    and every `torch.Generator`. That includes those inside lists, dicts and nested algorithms. To
+    save anything else, extend `state_dict` and `load_state_dict`.
 
     Attributes:
-        model: the module that is monitored and exported. Unless you set it, it is the algorithm's
-            one module, or a `ModuleDict` of them by attribute name.
+        model: The module that Stoker monitors and exports. Unless you set it, it is the algorithm's
+            only module, or a `ModuleDict` of its modules by attribute name.
 
     Example:
+        ```python
         class GAN(Algorithm):
-            def __init__(self, critic, generator):  # two GradientDescents
+            def __init__(self, critic, generator):  # Two GradientDescents.
                 self.critic, self.generator = critic, generator
 
             def process_batch(self, batch):
                 critic_loss, _, _ = self.critic.process_batch(batch)
                 loss, _, fakes = self.generator.process_batch(batch)
                 return loss, {"loss": {"critic": critic_loss}}, fakes
+        ```
     """
 
     model: nn.Module
@@ -60,30 +62,37 @@ class Algorithm(ABC):
 
     @abstractmethod
     def process_batch(self, batch: Any) -> tuple[Tensor, Any, Any]:
-        """Learn from one batch, and return `(loss, diagnostics, output)`."""
+        """Train on one `batch`, and return `(loss, diagnostics, output)`."""
 
     def evaluate_batch(self, batch: Any) -> tuple[Tensor, Any, Any]:
-        """The same triple, without learning. Validation calls it within `evaluating()`."""
+        """Return `(loss, diagnostics, output)` for `batch`, without training.
+
+        Validation calls this method inside `evaluating()`.
+        """
         raise InvalidTypeError(
             f"{type(self).__name__} cannot be validated: it has no evaluate_batch(batch). "
             "Add that method, or give Validation a model and an evaluator."
         )
 
     def weight(self, batch: Any) -> Weight:
-        """What the loss on `batch` is the mean over: here, the number of examples."""
+        """Return what the loss on `batch` is a mean over: by default, the number of examples."""
         return trees.count_examples(batch)
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Eval mode and no gradients; afterwards each submodule has its own mode again.
+        """Return a context manager for eval mode without gradients.
 
-        Meanwhile the weights are at a schedule-free optimizer's evaluation point.
+        On exit, each submodule gets its own mode back. Inside it, the weights of a schedule-free
+        optimizer are at their evaluation point.
         """
         return _evaluating(self)
 
     def find_parts(self, kind: type[T]) -> dict[str, T]:
-        """Its modules, optimizers or other parts of one class, by their dotted paths.
+        """Return the algorithm's modules, optimizers or other parts, by their dotted paths.
 
         Nested algorithms are searched too. The algorithm itself has the path `""`.
+
+        Args:
+            kind: The class of the parts to find, such as `torch.optim.Optimizer`.
         """
         found: dict[str, T] = {"": self} if isinstance(self, kind) else {}
         for name, part in _parts_in(self._attributes_by_key()):
@@ -94,11 +103,13 @@ class Algorithm(ABC):
         return found
 
     def register_gradient_hook(self, hook: GradientHook) -> HookHandle:
-        """Before each optimizer's update, call `hook({parameter: gradient})`. It returns a handle.
+        """Call `hook({parameter: gradient})` before each optimizer's update.
 
-        The gradients are unscaled. Those of a `GradientDescent` are the whole batch's, and not yet
-        clipped. Random numbers that the hook draws are training's.
-        End the hook with `handle.remove()`, or use the handle in a `with`.
+        The gradients are unscaled. In a `GradientDescent`, they are those of the whole batch,
+        before clipping. Random numbers that the hook draws come from training's random state.
+
+        Returns:
+            A handle. Remove the hook with `handle.remove()`, or use the handle in a `with` block.
         """
         handle, updaters = HookHandle(), self.find_parts(Updater).values()
         for updater in updaters:
@@ -109,17 +120,24 @@ class Algorithm(ABC):
         return handle
 
     def register_nonfinite_hook(self, hook: NonFiniteHook) -> HookHandle:
-        """Call `hook(error)` for each update that is undone, raised or not. It returns a handle."""
+        """Call `hook(error)` for each update that is undone because of NaN or inf.
+
+        The hook gets the `NonFiniteError`, whether or not that error is then raised.
+
+        Returns:
+            A handle. Remove the hook with `handle.remove()`, or use the handle in a `with` block.
+        """
         handle = HookHandle()
         for updater in self.find_parts(Updater).values():
             handle.add(updater.nonfinite_hooks, hook)
         return handle
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of each part, by attribute name."""
         return {name: _state_of(part) for name, part in self._saved_parts()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load each part. State that is missing or left over gets a warning that names it."""
+        """Load `state` into each part. Missing or unexpected state causes a warning."""
         for name, part in self._saved_parts():
             if name in state:
                 _load_into(part, state[name])

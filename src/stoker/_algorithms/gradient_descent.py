@@ -35,27 +35,39 @@ from stoker.evaluation._evaluator import Result
 
 
 class GradientDescent(Algorithm):
-    """Forward, backward, clip, check, step: one update for each batch.
+    """The usual training step: forward, backward, NaN check, gradient clipping and update.
 
     Args:
-        pipeline: the model and its evaluator. It is moved to `device`.
-        optimizer: one, or a list of them that share the loss. Only their parameters' gradients are
-            zeroed, clipped, checked and reduced. One alone may call a closure, as LBFGS does.
-        scheduler: one or a list; each steps once for each applied update. For once an epoch, use
-            `StepScheduler`.
-        accumulate: each step of the loop reads this many batches, and makes one update of them.
-        clip_norm: the largest total norm that the gradient may have.
-        micro_batch_size: run each batch in even parts of at most this many examples. The update
-            is still the whole batch's. `"auto"` halves the parts whenever memory runs out.
-        sync_batch_norm: on several GPUs, BatchNorm takes its statistics from all of them.
-        precision: `"fp32"`, or mixed precision in `"bf16"` or `"fp16"`.
-        device: `"auto"` leaves a model that is on an accelerator there, and else takes the best.
+        pipeline: The model and its evaluator. It is moved to `device`.
+        optimizer: An optimizer, or a list of optimizers that share the loss. Only the gradients of
+            their parameters are zeroed, clipped, checked and reduced. A single optimizer may use a
+            closure, as LBFGS does.
+        scheduler: A learning-rate scheduler, or a list of them. Each steps once per applied update.
+            To step once per epoch, use the `StepScheduler` extension instead.
+        clip_norm: Clip the gradients to this total norm.
+        accumulate: Gradient accumulation. Each step reads this many batches and makes one update.
+        micro_batch_size: Run each batch in micro-batches of at most this many examples. The update
+            is the same as for the whole batch. `"auto"` halves the micro-batches on each
+            out-of-memory (OOM) error.
+        sync_batch_norm: If true, BatchNorm layers compute their statistics across all GPUs.
+        precision: `"fp32"`, or `"bf16"` or `"fp16"` for mixed precision.
+        device: Where to train. `"auto"` leaves a model that is already on an accelerator there, and
+            otherwise picks the best available device.
         compile: `True` runs the model through `torch.compile`. `"step"` compiles forward, backward
             and the NaN check as one graph and fuses the update, or warns why it cannot.
-        tune: try a fused optimizer, `channels_last`, loader workers and, for long runs,
-            compilation; keep what is faster and agrees. Results then differ by rounding.
-        on_nonfinite: a step whose loss, gradient norm or buffers are not finite is undone. Then
-            `"raise"` raises `NonFiniteError`, and `"skip"` counts it. `"ignore"` does no check.
+        tune: If true, try a fused optimizer, `channels_last`, data loader workers and, for long
+            runs, compilation. Stoker keeps what is faster and gives the same results up to
+            rounding.
+        on_nonfinite: What to do if the loss, the gradient norm or a buffer is NaN or inf. `"raise"`
+            undoes the step and raises `NonFiniteError`. `"skip"` undoes the step, counts it and
+            continues. `"ignore"` does not check.
+
+    Example:
+        ```python
+        pipeline = Pipeline(model, Classification(10))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+        algorithm = GradientDescent(pipeline, optimizer, clip_norm=1.0, precision="bf16")
+        ```
     """
 
     def __init__(
@@ -121,11 +133,12 @@ class GradientDescent(Algorithm):
 
     @property
     def model(self) -> nn.Module:  # type: ignore[override]
+        """The pipeline's model."""
         return self.pipeline.model
 
     @property
     def skipped_steps(self) -> int:
-        """How many batches gave no update."""
+        """The number of steps that made no update."""
         return self._own_updater.skipped_steps
 
     @skipped_steps.setter
@@ -134,6 +147,7 @@ class GradientDescent(Algorithm):
             self._own_updater.skipped_steps = count
 
     def process_batch(self, batch: Any) -> Result:
+        """Make one update on `batch`, and return `(loss, diagnostics, output)`."""
         updater = self._ready_updater(batch)
         if updater.is_compiled and (result := self._compiled_step(batch)):
             return result
@@ -142,19 +156,31 @@ class GradientDescent(Algorithm):
         return result
 
     def compute_gradients(self, batch: Any) -> Result:
-        """The first half of `process_batch`: set `.grad` to the whole batch's unscaled gradient."""
+        """Run forward and backward on `batch`: the first half of `process_batch`.
+
+        Afterwards each `.grad` is the unscaled gradient of the whole batch.
+
+        Returns:
+            `(loss, diagnostics, output)`.
+        """
         if self._whole_step and not in_sandbox():
             self._whole_step.fall_back("your code calls compute_gradients, which is half a step")
         return self._ready_updater(batch).compute_gradients(batch)
 
     def apply_gradients(self) -> bool:
-        """The second half: check, clip and step. False if the update was skipped."""
+        """Check, clip and apply the gradients: the second half of `process_batch`.
+
+        Returns:
+            `False` if the update was skipped.
+        """
         return self._configured_updater().apply_gradients(self.weight)
 
     def evaluate_batch(self, batch: Any) -> Result:
+        """Return `(loss, diagnostics, output)` for `batch`, without training."""
         return self._own_updater.forward.evaluate(batch)
 
     def weight(self, batch: Any) -> Weight:
+        """Return what the loss on `batch` is a mean over, according to the evaluator."""
         if type(batch) is BatchGroup:
             return self._own_updater.weigh(batch, self.pipeline.weight)
         return self.pipeline.weight(batch)

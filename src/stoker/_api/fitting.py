@@ -41,20 +41,44 @@ def make_loop(
     fork: tuple[str | os.PathLike[str], int] | None = None,
     shard: str | bool = "auto",
 ) -> MainLoop:
-    """A `MainLoop` with `Validation`, `Timing`, `ProgressBar`, `Printing` and `Doctor`.
+    """Build the `MainLoop` that `fit` runs, without running it.
 
-    With a `run_dir` it also has a `Checkpoint`, which keeps the best `valid/loss` too.
+    The loop has the extensions `Validation`, `Timing`, `ProgressBar`, `Printing` and `Doctor`. With
+    a `run_dir` it also has a `Checkpoint`, which keeps the checkpoint with the best `valid/loss` as
+    well as the newest ones.
 
     Args:
-        validate_every: validate every so many steps instead of each epoch, and log the `train/*`
-            means there. It also serves your own `Validation`s that were given no trigger.
-        extensions: more extensions. One with a default's name replaces that default.
-        progress: `False` prints nothing but warnings.
-        doctor: `False` leaves out the `Doctor`.
-        fork: another run's folder and a step. The run starts with that one's history and state
-            there, and goes on with this script's settings. Once `run_dir` holds it, it resumes.
+        algorithm: What to train, such as a `GradientDescent`.
+        train: The training data, as any iterable of batches.
+        valid: The validation data. It is scored after each epoch and at the end.
+        validate_every: Validate every this many steps instead of once per epoch, and log the
+            `train/*` means at the same steps. It also applies to your own `Validation`s that have
+            no trigger.
+        extensions: More extensions (callbacks). An extension with the name of a default replaces
+            that default.
+        progress: If false, only warnings are printed.
+        doctor: If false, the `Doctor` is left out.
+        run_dir: The folder for the history and the checkpoints, or an address such as
+            `s3://bucket/run`. Without it, the log is kept in memory and nothing is saved.
+        config: Your hyperparameters, as a dict, a dataclass or an `argparse.Namespace`. They are
+            recorded with the run.
+        resume: What to do if `run_dir` already holds a run. `"auto"` resumes it if the settings are
+            the same, and `"override"` resumes it even if they differ. `"never"` raises
+            `ResumeError`. `"new"` starts a run under the next free name, such as `runs/a-2`, which
+            you can read from `log.run_dir`.
+        fork: Another run's folder and a step, such as `("runs/a", 1200)`. The new run starts from
+            that run's history and state at that step, and continues with this script's settings.
+            Once `run_dir` holds the fork, the same call resumes it.
+        shard: How to split the data across ranks. `"auto"` gives each rank a slice of every batch.
+            `False` says that each rank already reads its own data. `True` says that a stream is the
+            same on all ranks, so that its batches can be sliced.
 
-    The other arguments are `MainLoop`'s.
+    Example:
+        ```python
+        loop = make_loop(algorithm, train_loader, valid_loader, run_dir="runs/digits")
+        loop.run(epochs=10)
+        log = loop.run(epochs=20)  # Ten more.
+        ```
     """
     own = checked_extensions(extensions)
     if isinstance(valid, int):
@@ -127,11 +151,47 @@ def fit(
     fork: tuple[str | os.PathLike[str], int] | None = None,
     shard: str | bool = "auto",
 ) -> Log:
-    """Train until the run has done `epochs` or `steps` in all: `make_loop(...).run(...)`.
+    """Train a model, with validation, checkpoints and the doctor.
+
+    This is short for `make_loop(...).run(epochs, steps)`. Training ends at the first limit that it
+    reaches. The limits are totals, so running the same script again resumes the run.
+
+    Args:
+        algorithm: What to train, such as a `GradientDescent`.
+        train: The training data, as any iterable of batches.
+        valid: The validation data. It is scored after each epoch and at the end.
+        epochs: The total number of epochs, or `None` for no such limit.
+        steps: The total number of steps (optimizer updates), or `None` for no such limit.
+        validate_every: Validate every this many steps instead of once per epoch, and log the
+            `train/*` means at the same steps. It also applies to your own `Validation`s that have
+            no trigger.
+        extensions: More extensions (callbacks). An extension with the name of a default replaces
+            that default.
+        progress: If false, only warnings are printed.
+        doctor: If false, the `Doctor` is left out.
+        run_dir: The folder for the history and the checkpoints, or an address such as
+            `s3://bucket/run`. Without it, the log is kept in memory and nothing is saved.
+        config: Your hyperparameters, as a dict, a dataclass or an `argparse.Namespace`. They are
+            recorded with the run.
+        resume: What to do if `run_dir` already holds a run. `"auto"` resumes it if the settings are
+            the same, and `"override"` resumes it even if they differ. `"never"` raises
+            `ResumeError`. `"new"` starts a run under the next free name, such as `runs/a-2`, which
+            you can read from `log.run_dir`.
+        fork: Another run's folder and a step, such as `("runs/a", 1200)`. The new run starts from
+            that run's history and state at that step, and continues with this script's settings.
+            Once `run_dir` holds the fork, the same call resumes it.
+        shard: How to split the data across ranks. `"auto"` gives each rank a slice of every batch.
+            `False` says that each rank already reads its own data. `True` says that a stream is the
+            same on all ranks, so that its batches can be sliced.
+
+    Returns:
+        The run's `Log`.
 
     Example:
+        ```python
         log = fit(algorithm, train_loader, valid_loader, epochs=20, run_dir="runs/digits")
         log.last("valid/metric/accuracy")
+        ```
     """
     loop = make_loop(
         algorithm,

@@ -34,15 +34,26 @@ def evaluate(
     shard: str | bool = "auto",
     local: bool = False,
 ) -> dict[str, Any]:
-    """The means over `data`, in eval mode: `"loss"`, `"metric/accuracy"` and so on.
+    """Score a model on a dataset, in eval mode and without gradients.
 
-    Under `torchrun`, every process must call it; they share the work and get the same result.
+    Under `torchrun`, call it on every rank. The ranks share the work and all get the same result.
 
     Args:
-        pipeline: it runs where its model is. An algorithm will do too, with its precision.
-        metrics: torchmetrics by name; they appear as `metric/<name>`.
-        shard: `False` if each process has data of its own.
-        local: score all of `data` on this process, without the others.
+        pipeline: A `Pipeline`, which runs on the device of its model. You can also pass an
+            `Algorithm`, whose precision is then used.
+        data: Any iterable of batches.
+        metrics: A dict of torchmetrics by name. Each result appears as `metric/<name>`.
+        shard: Pass `False` if each rank has its own data. By default the ranks split each batch.
+        local: If true, this rank works through all of `data` without the other ranks.
+
+    Returns:
+        The means over `data`, under keys such as `"loss"` and `"metric/accuracy"`.
+
+    Example:
+        ```python
+        scores = evaluate(Pipeline(model, Classification(10)), test_loader)
+        print(scores["metric/accuracy"])
+        ```
     """
     if not isinstance(pipeline, Pipeline | Algorithm):
         raise InvalidTypeError(
@@ -62,11 +73,26 @@ def evaluate(
 def predict(
     model: nn.Module, data: Iterable[Any], *, shard: str | bool = "auto", local: bool = False
 ) -> Any:
-    """The model's outputs in eval mode, joined in the data's order, on the CPU.
+    """Run a model over a dataset, in eval mode and without gradients, and return its outputs.
 
-    The model gets a tuple's first item, a mapping's items except `labels` by name, or else the
-    whole batch. A `Pipeline` gets the whole batch, and gives its evaluator's output. Outputs whose
-    shapes differ come as a list, one for each example. Under `torchrun`, as for `evaluate`.
+    Under `torchrun`, call it on every rank. The ranks share the work and all get the same result.
+
+    Args:
+        model: A module or a `Pipeline`. A module gets the first item of a tuple, the items of a
+            mapping except `labels` as keyword arguments, or else the whole batch. A `Pipeline` gets
+            the whole batch, and its evaluator's output is returned.
+        data: Any iterable of batches, or one tensor.
+        shard: Pass `False` if each rank has its own data. By default the ranks split each batch.
+        local: If true, this rank works through all of `data` without the other ranks.
+
+    Returns:
+        The outputs on the CPU, concatenated in the order of the data. Outputs whose shapes differ
+        are returned as a list with one item per example.
+
+    Example:
+        ```python
+        classes = predict(model, test_loader).argmax(1)
+        ```
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"predict takes an nn.Module, not a {type(model).__name__}.")

@@ -19,14 +19,16 @@ _NOISE_LEVELS = 1.5
 
 
 class RangeTest:
-    """What `find_lr` has found.
+    """The result of `find_lr`.
 
     Attributes:
-        rates: each step's learning rate, of the group whose rate is the highest.
-        losses: each step's loss.
-        suggestion: a tenth of the rate at which the smoothed loss was lowest; `None` if the loss
-            never fell.
-        doubt: why there is no suggestion, or why it may be too low; otherwise `None`.
+        rates: Each step's learning rate. With several parameter groups, it is that of the group
+            with the highest learning rate.
+        losses: Each step's loss.
+        suggestion: A tenth of the learning rate at which the smoothed loss was lowest, or `None` if
+            the loss never fell.
+        doubt: A text that says why there is no suggestion, or why it may be too low. Otherwise it
+            is `None`.
     """
 
     def __init__(self, rates: "NDArray[Any]", losses: "NDArray[Any]") -> None:
@@ -70,7 +72,7 @@ class RangeTest:
         return f"<Range test of {span}: suggestion {self.suggestion}>"
 
     def plot(self) -> Any:
-        """A Plotly figure of the loss against the rate. Needs the `view` extra."""
+        """Return a Plotly figure of the loss against the learning rate. Needs the `view` extra."""
         figure = import_extra("plotly.graph_objects", "view", "plot()").Figure()
         rates, smoothed = self.rates[: len(self._smoothed)], self._smoothed
         line = {"color": "#3b74e8"}

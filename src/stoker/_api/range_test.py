@@ -37,18 +37,29 @@ def find_lr(
     steps: int = 120,
     local: bool = False,
 ) -> RangeTest:
-    """Train while the rate rises from `start` to `end`, and suggest one. All is then as it was.
+    """Suggest a learning rate, by training briefly while the learning rate rises (a range test).
 
-    It stops early when the loss diverges. Under `torchrun`, every process must call it; the main
-    one does the work, and all get its result.
+    The test stops early when the loss diverges. Afterwards the model, the optimizer and the random
+    state are restored. Under `torchrun`, call it on every rank: rank 0 does the work, and all ranks
+    get its result.
 
     Args:
-        local: work on this process, without the others.
+        algorithm: A `GradientDescent`.
+        train: The training data, as any iterable of batches.
+        start: The first learning rate.
+        end: The last learning rate. The values in between rise geometrically.
+        steps: How many learning rates to try, one per step. It must be at least 20.
+        local: If true, this rank runs the test without the other ranks.
+
+    Returns:
+        An object with `suggestion`, `rates`, `losses`, `doubt` and `plot()`.
 
     Example:
+        ```python
         found = find_lr(algorithm, train_loader)
         print(found.suggestion)
         found.plot()
+        ```
     """
     _require_rate_to_tune(algorithm)
     require_batches(train, "training data")

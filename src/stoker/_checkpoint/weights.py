@@ -43,16 +43,24 @@ def load_weights(
     *,
     source: str | None = None,
 ) -> None:
-    """Load a checkpoint's weights into `model`, strictly.
+    """Load the weights of a checkpoint into `model`. Names and shapes must match.
 
-    A model on the meta device gets memory first. If it is sharded, all ranks call this, and each
-    reads only its shards.
+    A model on the meta device is allocated first. If the model is sharded, call this function on
+    all ranks; each rank reads only its own shards.
 
     Args:
-        run_dir: a run's folder, a Hugging Face model's folder, or one safetensors file.
-        which: `"last"`, `"best"` (by the key that `Checkpoint` watched), or a step.
-        source: the name of an extension that holds weights, such as `"EMA"`. The default and
-            `"model"` are the trained model's; only the default warns if others earned the best.
+        model: The module to load into.
+        run_dir: A run's folder or address, a Hugging Face model's folder, or a safetensors file.
+        which: `"last"`, `"best"` (by the key that `Checkpoint` followed), or the step of a
+            checkpoint.
+        source: The name of an extension that holds weights, such as `"EMA"`. `None` and `"model"`
+            both load the trained model's weights, but `None` warns if an extension's weights earned
+            the best score.
+
+    Example:
+        ```python
+        load_weights(model, "runs/digits", which="best")
+        ```
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(

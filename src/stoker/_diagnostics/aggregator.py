@@ -24,18 +24,20 @@ from stoker._utils.devices import widest_float
 
 
 class Aggregator:
-    """Means over batches that count every example once.
+    """Averages diagnostics over batches, counting every example once.
 
-    A value with a first dimension weighs that length, and keeps its other dimensions. A scalar
-    counts `weight` times, or once in the group `info`. A `Mean` states its own weight. Sums stay on
-    the device, in float64 where it has that.
+    A value with a first dimension counts once per row, and keeps its other dimensions. A scalar
+    counts `weight` times, or once if it is in the group `info`. A `Mean` brings its own weight.
+    Sums stay on the device, in float64 if the device supports it.
 
     Example:
+        ```python
         aggregator = Aggregator()
         for batch in loader:
             loss, diagnostics, output = pipeline(batch)
             aggregator.update(diagnostics, weight=pipeline.weight(batch))
         aggregator.data.log(writer, epoch)
+        ```
     """
 
     def __init__(self) -> None:
@@ -43,18 +45,23 @@ class Aggregator:
         self._media: dict[tuple[str, str], Media] = {}
 
     def initialize(self) -> None:
-        """Forget everything."""
+        """Reset the aggregator."""
         self._sums, self._media = WeightedSums(), {}
 
     def update(self, diagnostic: Mapping[str, Any], weight: Weight = 1) -> None:
-        """Add one batch's `Diagnostic`, or a dict of that form."""
+        """Add one batch's values.
+
+        Args:
+            diagnostic: A `Diagnostic`, or a dict of the same form.
+            weight: How much the batch's scalars count, usually its number of examples.
+        """
         diagnostic = as_diagnostic(diagnostic)
         self._sums.add(diagnostic, weight)
         self._media = media_of(diagnostic) | self._media
 
     @property
     def data(self) -> Diagnostic:
-        """A fresh `Diagnostic` of the means so far."""
+        """A new `Diagnostic` with the means so far."""
         return with_media(self._sums.means(), self._media)
 
 

@@ -59,10 +59,16 @@ def checked_weight(weight: Any) -> Weight:
 
 
 class Mean:
-    """A diagnostic's value that states what it is the mean over.
+    """A diagnostic value together with what it is a mean over.
+
+    Args:
+        value: The mean, as a number or a tensor.
+        weight: How much it counts when batches are averaged, such as a number of tokens.
 
     Example:
+        ```python
         {"metric": {"recall": Mean(found / positives, positives)}}
+        ```
     """
 
     __slots__ = ("value", "weight")
@@ -72,7 +78,7 @@ class Mean:
         self.weight = checked_weight(weight)
 
     def item(self) -> float:
-        """The value as a Python number, as a tensor's `item` gives it."""
+        """Return the value as a Python number, like a tensor's `item`."""
         return float(mean_of(self))
 
     __float__ = item
@@ -119,14 +125,19 @@ class _Group(dict[str, Leaf | Media]):
 
 
 class Diagnostic(MutableMapping[str, Any]):
-    """Values to record, in two levels: group → name → value.
+    """The values that a batch reports, in two levels: group, then name.
 
-    A value is a number, list, NumPy array, tensor or `Mean`; `None` is skipped. Values are held as
-    detached tensors. One with a first dimension holds a value for each example. A value of
-    `stoker.media` is never averaged: of several batches, the first one's is kept.
+    A value is a number, a list, a NumPy array, a tensor or a `Mean`; `None` is skipped. Values are
+    stored as detached tensors. If a value has a first dimension, that dimension runs over the
+    examples. A `stoker.media` value is never averaged: the first batch's value is kept.
+
+    Args:
+        mapping: The initial values, as `{group: {name: value}}`.
 
     Example:
+        ```python
         Diagnostic({"loss": {"nll": [45.0, 58.0]}, "info": {"batch_size": 2}})
+        ```
     """
 
     def __init__(self, mapping: Mapping[str, Any] | None = None) -> None:
@@ -157,7 +168,7 @@ class Diagnostic(MutableMapping[str, Any]):
         return self._groups[group]
 
     def setdefault(self, group: str, default: Any = None) -> Any:
-        """The group, which is added from `default` if it is missing."""
+        """Return the values of `group`. If it is missing, first add it with those of `default`."""
         if group not in self._groups:
             self[group] = default or {}
         return self._groups[group]
@@ -198,14 +209,19 @@ class Diagnostic(MutableMapping[str, Any]):
         return plain(self) == plain(other) if isinstance(other, Diagnostic) else NotImplemented
 
     def to(self, device: str | int | torch.device) -> "Diagnostic":
-        """A copy on `device`."""
+        """Return a copy on `device`."""
         place, copy = torch.device(device), Diagnostic()
         for group, leaves in self._groups.items():
             copy[group] = {name: _copy_to(leaf, place) for name, leaf in leaves.items()}
         return copy
 
     def log(self, writer: Any, global_step: int) -> None:
-        """Write each mean, but no media, to a TensorBoard `SummaryWriter` as `group/name`."""
+        """Write the mean of each value to TensorBoard, as `group/name`. Media are left out.
+
+        Args:
+            writer: A `SummaryWriter`.
+            global_step: The step to write the values at.
+        """
         for key, value in means_of(self).items():
             writer.add_scalar(key, value, global_step)
 

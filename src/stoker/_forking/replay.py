@@ -50,18 +50,23 @@ class _Replay(Repetition):
 
 
 def replay(loop: MainLoop, step: int) -> Any:
-    """The batch of `step` in the loop's `run_dir`, with all else as it was just before that step.
+    """Restore a stored run to just before one of its steps, and return that step's batch.
 
-    It loads the nearest earlier checkpoint, and repeats the steps from there. It raises
-    `ResumeError` unless they come out as the history has them. The run's folder is only read.
+    Stoker loads the nearest earlier checkpoint and repeats the steps from there. It never writes to
+    the run's folder.
 
     Args:
-        loop: from `make_loop`, built as for the run. It need not have run.
-        step: counted from 1, as in the log. It may be the step at which the run failed.
+        loop: A loop from `make_loop`, built as it was for the run. It does not need to have run.
+        step: The step, counted from 1 as in the log. It may be the step at which the run failed.
+
+    Raises:
+        ResumeError: The repeated steps do not match the run's history.
 
     Example:
+        ```python
         batch = stoker.replay(loop, 1201)
-        loss, diagnostics, output = loop.algorithm.process_batch(batch)  # as in step 1201
+        loss, diagnostics, output = loop.algorithm.process_batch(batch)  # As in step 1201.
+        ```
     """
     if not isinstance(loop, MainLoop):
         raise InvalidTypeError(

@@ -27,22 +27,25 @@ def annotate(
     remove_tags: str | Iterable[str] = (),
     remove_values: str | Iterable[str] = (),
 ) -> None:
-    """Add tags, a note or late values, such as a test score, to a run that has ended or is live.
+    """Add tags, a note or late values, such as a test score, to a finished or running run.
 
-    They are kept beside the history, so a resume neither sees nor loses them. This does not
-    import torch.
+    Annotations are stored beside the history, so they do not affect a resume and are not lost by
+    one. This function does not import torch.
 
     Args:
-        run_dir: the run's folder or address.
-        tags: added to those that the run has.
-        note: it replaces the run's note, and `""` removes that.
-        values: numbers or strings, under keys that the run has not logged. They count as scores.
-        step: the step that `values` belong to; by default the run's last.
-        remove_tags: tags to take off.
-        remove_values: the keys of late values to drop, at all their steps.
+        run_dir: The run's folder or address.
+        tags: Tags to add.
+        note: A text that replaces the run's note. `""` removes the note.
+        values: Numbers or strings, under keys that the run has not logged itself. They are shown as
+            scores.
+        step: The step that `values` belong to. By default it is the run's last step.
+        remove_tags: Tags to remove.
+        remove_values: The keys of late values to remove, at all their steps.
 
     Example:
+        ```python
         annotate("runs/digits", tags=["paper"], values={"test/accuracy": 0.93})
+        ```
     """
     add_annotation(locate(run_dir), tags, note, values, step, remove_tags, remove_values)
 

@@ -35,7 +35,7 @@ class History:
 
     @property
     def status(self) -> dict[str, Any]:
-        """`state`, `iterations_done`, `epochs_done`, and whatever extensions have added."""
+        """A dict with `state`, `iterations_done`, `epochs_done`, and what extensions added."""
         return self._reader.status()
 
     @property
@@ -45,58 +45,65 @@ class History:
 
     @property
     def findings(self) -> list[Finding]:
-        """What the doctor has found, in order."""
+        """The run's `Finding`s, in the order in which they were recorded."""
         return self._reader.findings()
 
     def keys(self) -> list[str]:
-        """Every key that has a value, sorted."""
+        """Return every key that has a value, sorted."""
         return self._reader.keys()
 
     def last(self, key: str) -> Any:
-        """The newest value of `key`."""
+        """Return the newest value of `key`."""
         return self._reader.files().value(self._reader.last(key))
 
     def series(self, key: str) -> Series:
-        """Every value of `key`, with its step."""
+        """Return all values of `key`, as a named tuple of two arrays: `steps` and `values`."""
         series = self._reader.series(key)
         if series.values.dtype == object and any(map(is_reference, series.values)):
             series.values[:] = list(map(self._reader.files().value, series.values))
         return series
 
     def media(self, key: str) -> list[tuple[int, Any]]:
-        """Each `(step, value)` of an image or other `stoker.media` value, or of a matrix metric.
+        """Return a `(step, value)` pair for each `stoker.media` value under `key`.
 
-        A value reads its file when its `data` is first used.
+        A metric whose value is a matrix can be read this way too. A value reads its file when you
+        first use its `data`.
         """
         return self._reader.media(key)
 
     def hardest_examples(self, n: int) -> HardestExamples:
-        """The `indices` and mean `losses` of the `n` worst training examples, worst first.
+        """Return the `n` training examples with the highest mean loss, worst first.
 
         The run needs an `ExampleMonitor`. Examples that it has never seen are left out.
+
+        Returns:
+            A named tuple of two arrays: `indices` into the dataset, and mean `losses`.
         """
         return hardest_examples(self._reader, require_count("n", n, least=0))
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """A table with a row for each step and a column for each key."""
+        """Return a `DataFrame` with one row per step and one column per key."""
         pandas = import_extra("pandas", "export", "to_pandas()")
         series = {key: self.series(key) for key in self.keys()}
         columns = {key: pandas.Series(values, steps) for key, (steps, values) in series.items()}
         return pandas.DataFrame(columns).sort_index().rename_axis("step")
 
     def to_csv(self, path: FilePath) -> None:
-        """Write a table with a row for each step and a column for each key."""
+        """Write a CSV file to `path`, with one row per step and one column per key."""
         export_run(self._reader, path, "csv")
 
     def to_parquet(self, path: FilePath) -> None:
-        """Write the table of `to_csv` as Parquet. This needs pyarrow."""
+        """Write the table of `to_csv` to `path` as Parquet. Needs pyarrow."""
         export_run(self._reader, path, "parquet")
 
     def plot(self, *keys: str) -> Any:
-        """A Plotly figure of `keys`, by default of the loss and the metrics.
+        """Return a Plotly figure of the run's curves. Needs the `view` extra.
 
-        A name without its source, such as `"loss"`, draws batch, train and valid together.
-        Long curves are thinned, but keep their spikes. Needs the `view` extra.
+        Long curves are downsampled, but keep their spikes.
+
+        Args:
+            *keys: The keys to plot, by default the loss and the metrics. A name without its prefix,
+                such as `"loss"`, draws the batch, train and valid curves together.
         """
         return curves_figure(self._reader, keys)
 
@@ -105,18 +112,21 @@ class History:
 
 
 class StoredRun(History):
-    """A read-only view of a run folder. Each question is answered from the disk afresh."""
+    """A read-only view of a run folder, as `open_run` returns it.
+
+    Every call reads from the disk again, so it follows a run that is still training.
+    """
 
     run_dir: Path
 
     @property
     def tags(self) -> list[str]:
-        """What `annotate` has added, in order."""
+        """The tags that `annotate` has added, in order."""
         return self._reader.annotations().tags
 
     @property
     def note(self) -> str:
-        """The newest note that `annotate` has given, or `""`."""
+        """The newest note from `annotate`, or `""`."""
         return self._reader.annotations().note
 
     def __repr__(self) -> str:
@@ -124,11 +134,16 @@ class StoredRun(History):
 
 
 def open_run(path: str | os.PathLike[str]) -> StoredRun:
-    """Open a run's folder or address for reading, also while it trains. This does not import torch.
+    """Open a run for reading, even while it is training. This does not import torch.
+
+    Args:
+        path: The run's folder, or its address such as `s3://bucket/run`.
 
     Example:
+        ```python
         run = open_run("runs/digits")
         steps, losses = run.series("valid/loss")
+        ```
     """
     place = locate(path)
     return StoredRun(AnnotatedReader(place) if isinstance(place, Path) else RemoteReader(place))

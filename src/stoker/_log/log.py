@@ -62,10 +62,16 @@ class CurrentRow(MutableMapping[str, Any]):
 
 
 class Log(History):
-    """A run's record, as the main loop and its extensions write it.
+    """The record of a run, which `fit` returns and extensions write to.
 
-    Write with `log.current_row[key] = value` and `log.status[name] = value`; read as from
-    `open_run`.
+    Write with `log.current_row[key] = value` or `log.status[name] = value`. Read it with the same
+    methods as a run from `open_run`.
+
+    Attributes:
+        current_row: The values of the newest step, as a mutable mapping. Row *n* describes the run
+            after *n* steps.
+        run_dir: The run's folder, or `None` for a log in memory. For an address such as
+            `s3://bucket/run`, it is the local cache.
     """
 
     def __init__(
@@ -80,12 +86,13 @@ class Log(History):
         self.current_row = CurrentRow(self._writer)
 
     def add_finding(self, finding: Finding) -> None:
-        """Record a finding, from an extension. It is shown wherever the doctor's are."""
+        """Record `finding` from an extension. It is shown wherever the doctor's findings are."""
         if not isinstance(finding, Finding):
             raise InvalidTypeError(f"add_finding takes a Finding, not a {type(finding).__name__}.")
         self._writer.add_finding(finding)
 
     def last(self, key: str) -> Any:
+        """Return the newest value of `key`."""
         return self.current_row[key] if key in self.current_row else super().last(key)
 
     def __repr__(self) -> str:

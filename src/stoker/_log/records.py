@@ -19,25 +19,30 @@ _EMPTY = {"float": math.nan, "int": 0, "str": "", "bool": False}
 
 @dataclass(frozen=True)
 class Record:
-    """The base of records. Subclass it as a frozen dataclass whose fields name their keys.
+    """The base class of records. Subclass it as a frozen dataclass whose fields name log keys.
 
-    A field's metadata holds `key`, and perhaps `convert` (a function of the logged value) and
-    `optional` (the log need not have the key). Without a `key`, the field's own name is read.
+    A field's metadata can hold `key` (by default the field's name), `convert` (a function of the
+    logged value) and `optional` (if true, the log need not have the key).
 
     Example:
+        ```python
         @dataclass(frozen=True)
         class VaeRecord(Record):
             kl: float = field(metadata={"key": "valid/loss/kl"})
+        ```
     """
 
     epoch: int
 
     @classmethod
     def from_log(cls, log: History, *, valid: str = "valid") -> list[Self]:
-        """One record for each finished epoch, with each key's last value within that epoch.
+        """Return one record per finished epoch, with each key's last value in that epoch.
 
-        Where the epoch has none, the field is as in `empty()`. `valid` names the `Validation`
-        that keys starting with "valid/" are read from.
+        If the epoch has no value for a key, the field is as in `empty()`.
+
+        Args:
+            log: What `fit` or `open_run` returns.
+            valid: The name of the `Validation` that keys starting with `valid/` are read from.
         """
         epochs, known = reader_of(log).epoch_ends(), log.keys()
         sources = {spec: _key_of(spec, valid) for spec in _fields_of(cls) if spec.name != "epoch"}
@@ -64,12 +69,12 @@ class Record:
 
     @classmethod
     def empty(cls) -> Self:
-        """A placeholder: each field's default, or else NaN, 0, "" or `None`, by its type."""
+        """Return a placeholder. Each field has its default, or else NaN, 0, `""` or `None`."""
         return cls(**{spec.name: _empty_value(spec) for spec in _fields_of(cls)})
 
     @property
     def report(self) -> str:
-        """One line for people."""
+        """The record as one readable line."""
         return "  ".join(
             f"{name.replace('_', ' ')} "
             f"{printable(value) if isinstance(value, str) else format_number(value)}"
@@ -79,21 +84,28 @@ class Record:
 
     @property
     def csv(self) -> str:
-        """One line of CSV, without a line ending. Line breaks in text are spelt out."""
+        """The record as one CSV line, without a line ending. Line breaks in text are escaped."""
         values = _values_of(self).values()
         return csv_line(printable(value) if isinstance(value, str) else value for value in values)
 
     @classmethod
     def write_csv(cls, records: Iterable[Self], path: FilePath) -> None:
-        """Write a header and a line for each record, in place of any file at `path`."""
+        """Write a header and one line for each of `records`, replacing any file at `path`."""
         lines = [record.csv for record in cls._checked(records)]
         write_csv([csv_line(spec.name for spec in _fields_of(cls)), *lines], file_path(path))
 
     @classmethod
     def write_hdf(cls, records: Iterable[Self], path: FilePath, dataset: str, run: str) -> str:
-        """Put the records into a shared HDF5 archive, as `<dataset>/<run>/<record type>`.
+        """Add records to a shared HDF5 archive, under the key `<dataset>/<run>/<record type>`.
 
-        They replace what that key held. Returns the key, for `pandas.read_hdf(path, key)`.
+        Args:
+            records: The records. They replace what that key held.
+            path: The archive's file.
+            dataset: The first part of the key.
+            run: The second part of the key.
+
+        Returns:
+            The key, for `pandas.read_hdf(path, key)`.
         """
         rows = [_values_of(record) for record in cls._checked(records)]
         columns = {

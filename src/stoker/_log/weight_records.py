@@ -21,10 +21,11 @@ _ROLES = ("weight", "bias")
 
 @dataclass(frozen=True)
 class WeightRecord(Record):
-    """A layer's weight and bias after an epoch. One that it lacks has size 0 and `None`s.
+    """Statistics of a layer's weight and bias after an epoch.
 
-    Parameters whose names differ only in the word "weight" or "bias" form a layer: `rnn.weight_ih`
-    and `rnn.bias_ih` are `rnn.ih`. Any other parameter is the weight of a layer of its own name.
+    A missing weight or bias has size 0, and `None` for its statistics. Parameters whose names
+    differ only in the word "weight" or "bias" form one layer: `rnn.weight_ih` and `rnn.bias_ih` are
+    the layer `rnn.ih`. Any other parameter is the weight of a layer with its own name.
     """
 
     layer: str
@@ -43,7 +44,12 @@ class WeightRecord(Record):
 
     @classmethod
     def from_model(cls, model: "nn.Module", epoch: int) -> list[Self]:
-        """A record for each layer as it is now. Lazy layers that have not run are left out."""
+        """Return one record per layer, from the model's current weights.
+
+        Args:
+            model: The module. Lazy layers that have not run yet are left out.
+            epoch: The epoch to put in the records.
+        """
         if isinstance(model, type) or not hasattr(model, "named_parameters"):
             raise InvalidTypeError(f"from_model needs an nn.Module, not a {type(model).__name__}.")
         epoch = require_count("epoch", epoch, least=0)
@@ -56,7 +62,12 @@ class WeightRecord(Record):
 
     @classmethod
     def from_log(cls, log: History, *, valid: str = "valid") -> list[Self]:
-        """A record for each layer and each finished epoch in which a `WeightMonitor` fired."""
+        """Return one record per layer and finished epoch in which a `WeightMonitor` fired.
+
+        Args:
+            log: What `fit` or `open_run` returns.
+            valid: Not used.
+        """
         reader = reader_of(log)
         epochs = reader.epoch_ends()
         sizes = (re.fullmatch("weights/(.*)/size", key, re.DOTALL) for key in reader.number_keys())
@@ -81,7 +92,7 @@ class WeightRecord(Record):
 
     @property
     def report(self) -> str:
-        """A heading, and a line each for the weight and the bias."""
+        """A heading, one line for the weight and one for the bias."""
         lines = [f"epoch {self.epoch}  layer {printable(self.layer) or '(model)'}"]
         for role in _ROLES:
             if size := getattr(self, f"{role}_size"):

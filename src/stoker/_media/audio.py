@@ -15,13 +15,14 @@ _FULL_SCALE = 32768
 
 
 class Audio(Media):
-    """A mono or stereo sound. It is copied now, and stored as 16-bit WAV.
+    """A mono or stereo sound. It is copied at once, and stored as 16-bit WAV.
 
-    Its `data` is float32 from -1 to 1: a value for each frame, or frames by 2 channels.
+    Its `data` is float32 from -1 to 1, of shape `(frames,)` or `(frames, 2)`.
 
     Args:
-        data: floats from -1 to 1, or int16. One or two channels may come first or last.
-        sample_rate: frames a second.
+        data: Floats from -1 to 1, or int16. The channel dimension may be first, last or absent.
+        sample_rate: Frames per second.
+        caption: A text to show with it.
     """
 
     _suffix = ".wav"
@@ -56,7 +57,7 @@ class Audio(Media):
 
     @property
     def sample_rate(self) -> int:
-        """Frames a second."""
+        """Frames per second."""
         return self._facts["sample_rate"]
 
     def _encode(self) -> bytes:

@@ -45,18 +45,18 @@ class Media:
 
     @property
     def caption(self) -> str:
-        """The text that is shown with it."""
+        """The text that is shown with the value."""
         return self._facts["caption"]
 
     @property
     def data(self) -> "NDArray[Any]":
-        """Its values, as a read-only NumPy array."""
+        """The values, as a read-only NumPy array."""
         array = self._parts["data"].view()
         array.flags.writeable = False
         return array
 
     def to_bytes(self) -> bytes:
-        """Its file: PNG for an image, WAV for audio, and JSON for the others."""
+        """Return the file's contents: PNG for an image, WAV for audio, and JSON for the others."""
         return self._content
 
     @classmethod

@@ -15,13 +15,14 @@ _PIECE = 1 << 20
 
 
 class Histogram(Media):
-    """The counts of any number of values, in equal bins from the lowest value to the highest.
+    """A histogram with equal bins, from the lowest value to the highest.
 
-    Its `data` is the counts. They are kept in the history itself, as a run may have very many.
+    Its `data` holds the counts. They are stored in the history itself, not in a file.
 
     Args:
-        data: a tensor, an array or a list, of any shape.
-        bins: at most 512. Values that are all the same get one.
+        data: The values, as a tensor, an array or a list of any shape.
+        caption: A text to show with it.
+        bins: The number of bins, at most 512. If all values are equal, there is one bin.
     """
 
     def __init__(self, data: Any, caption: str = "", *, bins: int = 64) -> None:
@@ -40,7 +41,7 @@ class Histogram(Media):
 
     @property
     def edges(self) -> NDArray[Any]:
-        """The bins' bounds, one more than there are bins."""
+        """The edges of the bins. There is one more edge than there are bins."""
         low, high = self._facts["range"]
         bins = len(self._facts["counts"])
         return np.linspace(low, high, bins + 1) if bins > 1 else np.array([low, high])

@@ -20,22 +20,26 @@ _SHRINK = "Scale it down, or log fewer images."
 
 
 class Image(Media):
-    """An image, or a batch of them as one grid. It is copied now, and stored as PNG.
+    """An image, or a batch of images as one grid. It is copied at once, and stored as PNG.
 
-    Its `data` is uint8: height by width if it is grey, and else with 3 or 4 channels last.
+    Its `data` is uint8, of shape `(height, width)` for a grey image, and otherwise with 3 or 4
+    channels last.
 
     Args:
-        data: a tensor or an array, a Pillow image, a list of these, or a Matplotlib figure.
-            Channels are grey, RGB or RGBA.
-        value_range: the values of black and white, such as `(-1, 1)`; others are clipped. `"auto"`
-            takes the lowest and the highest. Without it, floats must lie in 0 to 1 and integers
-            in 0 to 255.
-        layout: the dimensions, if the shape does not tell: `"HW"`, `"CHW"`, `"HWC"`, or for a
-            batch `"NHW"`, `"NCHW"`, `"NHWC"`.
-        columns: how many images of a batch stand in a row. By default the grid is near square.
+        data: A tensor, an array, a Pillow image, a list of these, or a Matplotlib figure. The
+            channels are grey, RGB or RGBA.
+        caption: A text to show with it.
+        value_range: The values of black and white, such as `(-1, 1)`. Values outside it are
+            clipped. `"auto"` uses the lowest and the highest value. By default, floats must be from
+            0 to 1, and integers from 0 to 255.
+        layout: The order of the dimensions, if the shape is ambiguous: `"HW"`, `"CHW"` or `"HWC"`,
+            or for a batch `"NHW"`, `"NCHW"` or `"NHWC"`.
+        columns: The number of images per row of the grid. By default the grid is nearly square.
 
     Example:
+        ```python
         log.current_row["samples"] = Image(generated, "EMA weights", value_range=(-1, 1))
+        ```
     """
 
     _suffix = ".png"

@@ -16,14 +16,15 @@ _MAX_TABLE_CELLS, _MAX_CHARACTERS = 100_000, 5_000_000
 
 
 class Matrix(Media):
-    """Numbers in rows and columns, such as a confusion matrix. It is drawn as a heat map.
+    """A matrix of numbers, such as a confusion matrix. It is drawn as a heat map.
 
-    Its `data` is float64, and may hold NaN.
+    Its `data` is float64, and may contain NaN.
 
     Args:
-        data: a tensor, an array, a list of lists, or a pandas `DataFrame` with its labels.
-        labels: the rows' names, and in a square matrix the columns' too.
-        column_labels: the columns' names, where they differ from the rows'.
+        data: A tensor, an array, a list of lists, or a pandas `DataFrame`, whose labels are used.
+        caption: A text to show with it.
+        labels: The names of the rows. In a square matrix, they also name the columns.
+        column_labels: The names of the columns, if they differ from those of the rows.
     """
 
     _suffix = ".json"
@@ -55,12 +56,12 @@ class Matrix(Media):
 
     @property
     def labels(self) -> list[str]:
-        """The rows' names; by default their numbers."""
+        """The names of the rows, by default their numbers."""
         return list(self._parts["labels"])
 
     @property
     def column_labels(self) -> list[str]:
-        """The columns' names."""
+        """The names of the columns."""
         return list(self._parts["column_labels"])
 
     def _encode(self) -> bytes:
@@ -72,14 +73,15 @@ class Matrix(Media):
 
 
 class Table(Media):
-    """Rows of numbers, text and `None`, such as prompts beside their completions.
+    """A table of numbers, text and `None`, such as prompts beside their completions.
 
-    Its `data` is an array of objects, rows by columns.
+    Its `data` is an array of objects, of shape `(rows, columns)`.
 
     Args:
-        data: a list of rows, each a list or a dict; a dict of columns; an array or a tensor; or a
-            pandas `DataFrame`, without its index.
-        columns: the headings, for rows that are not dicts.
+        data: A list of rows (each a list or a dict), a dict of columns, an array, a tensor, or a
+            pandas `DataFrame`, whose index is left out.
+        caption: A text to show with it.
+        columns: The column headings, if the data has none.
     """
 
     _suffix = ".json"
@@ -110,7 +112,7 @@ class Table(Media):
 
     @property
     def columns(self) -> list[str]:
-        """The headings; by default the columns' numbers."""
+        """The column headings, by default their numbers."""
         return list(self._parts["columns"])
 
     def _encode(self) -> bytes:

@@ -25,20 +25,26 @@ _Blocks = Iterable[nn.Module | type[nn.Module]] | type[nn.Module] | None
 def shard_model(
     model: Model, blocks: _Blocks = None, replicas: int = 1, *, precision: str = "fp32"
 ) -> Model:
-    """Spread the model over the ranks of `torchrun` with FSDP2, in place. One process keeps it all.
+    """Shard a model across the ranks of `torchrun` with FSDP2, in place, and return it.
 
-    Call it on every rank, before you build the optimizer. A model on the meta device gets memory
-    for its shards; `load_weights` or a resume then fills them.
+    Call it on every rank, before you build the optimizer. In a single process, the model is not
+    sharded. For a model on the meta device, Stoker allocates the shards, and `load_weights` or a
+    resume then fills them.
 
     Args:
-        blocks: the modules, or classes of modules, that are gathered one at a time. By default
-            they are the repeated layers. Every rank must run each of them in every pass.
-        replicas: keep so many copies, each sharded over its part of the ranks (hybrid sharding).
-        precision: `"bf16"` gathers the weights in bfloat16. Shards and gradients keep their type.
+        model: The module to shard.
+        blocks: The submodules, or classes of submodules, whose weights are gathered one at a time.
+            By default they are the repeated layers. Every rank must run each block in every forward
+            pass.
+        replicas: The number of copies of the model, each sharded over its share of the ranks
+            (hybrid sharding).
+        precision: `"bf16"` gathers the weights in bfloat16. Shards and gradients keep their dtype.
 
     Example:
+        ```python
         model = shard_model(Transformer())
         optimizer = torch.optim.AdamW(model.parameters())
+        ```
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"shard_model takes an nn.Module, not a {type(model).__name__}.")

@@ -13,15 +13,15 @@ _WITHDRAWN = "withdrawn:"
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is, or may be, wrong with a run.
+    """A problem, or a possible problem, that was found in a run.
 
     Attributes:
-        code: the kind of fault, such as `"not-optimized"`.
+        code: The kind of problem, such as `"not-optimized"`.
         severity: `"error"`, `"warning"`, or `"note"` for a suspicion.
-        where: a module or parameter name within `algorithm.model`, or `None`.
-        step: the step that it concerns; 0 is before training.
-        message: what was seen, with the evidence.
-        fix: what to do about it.
+        where: The name of a module or parameter within `algorithm.model`, or `None`.
+        step: The step that the finding is about. Step 0 is before training.
+        message: What was seen, with the evidence.
+        fix: What to do about it.
     """
 
     code: str

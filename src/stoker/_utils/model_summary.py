@@ -14,9 +14,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def model_str(module: nn.Module) -> str:
-    """A table of parameter names, shapes and counts, with the total and the trainable share.
+    """Return a table of the parameters of `module`, with their names, shapes and counts.
 
-    Tied weights count once. A lazy module's parameters count after its first forward pass.
+    The table ends with the total and the trainable share. Tied weights count once. A lazy module's
+    parameters count only after its first forward pass.
     """
     if not isinstance(module, nn.Module):
         raise InvalidTypeError(f"model_str needs an nn.Module, not a {type(module).__name__}.")
@@ -58,9 +59,14 @@ def _percentage(part: int, total: int) -> str:
 
 
 def create_model(model_class: Callable[..., Model], name: str, **kwargs: Any) -> Model:
-    """`model_class(**kwargs)`, on the best device.
+    """Build a model, move it to the best available device, and log its `model_str` table.
 
-    Its `model_str` table goes to the `logging` logger "stoker", at level INFO, under `name`.
+    The table goes to the `logging` logger `"stoker"`, at level INFO.
+
+    Args:
+        model_class: A module class, or a function that builds a module.
+        name: The heading of the table.
+        **kwargs: The arguments for `model_class`.
     """
     if isinstance(model_class, nn.Module) or not callable(model_class):
         raise InvalidTypeError(

@@ -20,7 +20,10 @@ EXTRA = "extra:"  # The names of generators other than the global ones start wit
 
 
 def seed_everything(seed: int) -> int:
-    """Seed Python's, NumPy's and torch's global generators, on every device. Returns the seed."""
+    """Seed the global random number generators of Python, NumPy and torch, and return `seed`.
+
+    This seeds torch's generators on every device.
+    """
     seed = require_count("seed", seed, least=0)
     random.seed(seed)
     np.random.seed(seed % 2**32)

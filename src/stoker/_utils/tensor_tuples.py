@@ -11,9 +11,13 @@ from stoker._errors import InvalidTypeError, InvalidValueError
 def split_tensor_tuple(
     tensors: Iterable[Tensor], start: int | None, end: int | None, reduce_dim: bool = False
 ) -> tuple[Tensor, ...]:
-    """`tensor[start:end]` for each tensor, as views.
+    """Return `tensor[start:end]` for each tensor, as views.
 
-    `reduce_dim` drops dimension 0, and needs a slice of exactly one row.
+    Args:
+        tensors: The tensors to slice along dimension 0.
+        start: The first row, or `None`.
+        end: The row after the last, or `None`.
+        reduce_dim: If true, drop dimension 0. The slice must then have exactly one row.
     """
     parts = []
     for index, tensor in enumerate(_as_tuple("tensors", tensors)):
@@ -32,7 +36,13 @@ def split_tensor_tuple(
 def combine_tensor_tuple(
     first: Iterable[Tensor], second: Iterable[Tensor], dim: int
 ) -> tuple[Tensor, ...]:
-    """Each tensor of `first`, concatenated along `dim` with its partner in `second`."""
+    """Concatenate two tuples of tensors, pair by pair.
+
+    Args:
+        first: The first tensor of each pair.
+        second: The second tensor of each pair.
+        dim: The dimension to concatenate along.
+    """
     first, second = _as_tuple("first", first), _as_tuple("second", second)
     if len(first) != len(second):
         raise InvalidValueError(

@@ -10,10 +10,17 @@ _VERSION = re.compile(r"v?(\d+(?:\.\d+)*)(?:[-._]?(?:a|b|rc|dev|post)\d*)*(?:\+\
 
 
 def pytorch_support(required_version: str, info_str: str = "") -> bool:
-    """True if PyTorch is at least `required_version`; otherwise a `RuntimeError`.
+    """Return `True` if the installed PyTorch is new enough, and otherwise raise an error.
 
-    `info_str` names the feature that needs it. Only release numbers are compared, so a nightly or
-    a local build, such as "2.13.0a0+git1234", counts as its release.
+    Only release numbers are compared, so a nightly or local build such as "2.13.0a0+git1234" counts
+    as its release.
+
+    Args:
+        required_version: The oldest version that works, such as `"2.11"`.
+        info_str: The name of the feature that needs it, for the error message.
+
+    Raises:
+        RuntimeError: The installed version is older.
     """
     if not isinstance(required_version, str):
         raise InvalidTypeError(

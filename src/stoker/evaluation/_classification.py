@@ -26,18 +26,20 @@ _MAX_DEFERRED_LOGITS = 4096
 
 
 class Classification(Evaluator):
-    """Cross-entropy for batches of `(input, target, ...)`; the model gives logits.
+    """Cross-entropy for batches of `(input, target, ...)`. The model returns logits.
 
-    Logits are `(batch, categories, ...)`. Targets are class numbers, `(batch, ...)`, or
-    probabilities in the logits' shape. Reports `loss/nll` and `metric/accuracy` over the targets
-    that are not ignored; class weights and smoothing change only the loss that is trained on.
+    Logits have the shape `(batch, categories, ...)`. Targets are class indices of shape `(batch,
+    ...)`, or probabilities with the shape of the logits. The evaluator reports `loss/nll` and
+    `metric/accuracy` over the targets that are not ignored. Class weights and label smoothing
+    affect only the loss that is trained on, not `loss/nll`.
 
     Args:
-        categories: the number of classes.
-        class_weights: one weight for each class.
-        label_smoothing: the share of each target that is spread over all classes.
-        ignore_index: targets with this value do not count.
-        target: for batches that are mappings, the target's key. The others go to the model by name.
+        categories: The number of classes.
+        class_weights: One weight per class.
+        label_smoothing: The share of each target that is spread over all classes.
+        ignore_index: Targets with this value do not count.
+        target: The key of the target, for batches that are mappings. The other items go to the
+            model as keyword arguments.
     """
 
     target: str | None = None
@@ -99,7 +101,7 @@ class Classification(Evaluator):
         return loss, Deferred(_report_on_logits(ignored), kept, weigher), output
 
     def weight(self, batch: Any) -> Weight:
-        """The number of targets that count, or the sum of their class weights."""
+        """Return the number of targets that count, or the sum of their class weights."""
         targets = target_of(self, batch, self.target)
         if targets.is_floating_point():
             return targets.numel() // self.categories
@@ -113,7 +115,7 @@ class Classification(Evaluator):
         return each.sum(dtype=widest_float(each))
 
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
-        """The logits and class numbers; flattened, without them, if any target is ignored."""
+        """Return the logits and class indices. If any are ignored, return the rest, flattened."""
         logits = tensor_of(self, output)
         targets = batch[self.target if isinstance(batch, Mapping) else 1]
         if targets.is_floating_point():

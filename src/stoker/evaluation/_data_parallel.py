@@ -17,17 +17,18 @@ from stoker.evaluation._pipeline import Pipeline
 
 
 class DataParallelPipeline(Pipeline):
-    """Cuts each batch across GPUs and gathers the whole batch's loss, diagnostics and output.
+    """A pipeline that splits each batch across several GPUs in one process.
 
-    The model moves to the first device. With one device or none, calls go straight through.
-    `torchrun` is faster, as it does not copy the model each step.
+    It returns the loss, the diagnostics and the output of the whole batch. The model is moved to
+    the first device. With one GPU or none, calls go straight to `pipeline`. DDP under `torchrun` is
+    faster, because it does not copy the model in every step.
 
     Args:
-        pipeline: the pipeline to replicate.
-        device_ids: the GPUs; by default all that are visible.
+        pipeline: The pipeline to replicate.
+        device_ids: The GPUs to use, by default all that are visible.
 
     Attributes:
-        devices: the GPUs that it uses.
+        devices: The GPUs in use.
     """
 
     def __init__(
@@ -47,10 +48,12 @@ class DataParallelPipeline(Pipeline):
 
     @property
     def model(self) -> nn.Module:  # type: ignore[override]
+        """The pipeline's model."""
         return self.pipeline.model
 
     @property
     def evaluator(self) -> Any:  # type: ignore[override]
+        """The pipeline's evaluator."""
         return self.pipeline.evaluator
 
     def forward(self, batch: Any, **kwargs: Any) -> Result:

@@ -18,26 +18,38 @@ Result = tuple[Tensor, Diagnostic, Any]
 
 @HoldsState.register
 class Evaluator(ABC):
-    """Says what a model's loss on a batch is.
+    """The base class of evaluators, which compute a model's loss on a batch.
 
-    Any callable `(model, batch, **kwargs) -> (loss, diagnostics, output)` will do as an evaluator.
-    Subclass this one when the loss is not a mean over examples, or the batch is unusual.
+    Any callable `(model, batch, **kwargs) -> (loss, diagnostics, output)` works as an evaluator.
+    Subclass `Evaluator` if the loss is not a mean over examples, or if the batch has an unusual
+    form.
+
+    Example:
+        ```python
+        def evaluator(model, batch):
+            inputs, targets = batch
+            output = model(inputs)
+            return F.l1_loss(output, targets), {"metric": {"bias": output - targets}}, output
+        ```
     """
 
     @abstractmethod
     def __call__(self, model: nn.Module, batch: Any, **kwargs: Any) -> tuple[Tensor, Any, Any]:
-        """The batch's mean loss, its diagnostics, and the model's output."""
+        """Run `model` on `batch`, and return the mean loss, the diagnostics and the output."""
 
     def weight(self, batch: Any) -> Weight:
-        """What the loss is the mean over: here, the number of examples."""
+        """Return what the loss on `batch` is a mean over: by default, the number of examples."""
         return trees.count_examples(batch)
 
     def split(self, batch: Any, parts: int) -> list[Any]:
-        """The batch in at most `parts` pieces: here, cut evenly along dimension 0."""
+        """Split `batch` into at most `parts` micro-batches: by default, evenly on dimension 0."""
         return trees.split(batch, parts)
 
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
-        """The arguments for a torchmetrics `update`: here, the output and the batch's target."""
+        """Return the arguments for a torchmetrics `update`.
+
+        By default they are the model's `output`, and the second item of `batch`.
+        """
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             raise InvalidTypeError(
                 "metrics= needs to know the target, and this batch is not (input, target, ...). "

@@ -23,12 +23,14 @@ _IGNORED = -100
 
 
 class LanguageModeling(Evaluator):
-    """Cross-entropy of each next token.
+    """Next-token cross-entropy, for causal language models.
 
-    A batch is a mapping with `input_ids` and `labels`, both `(batch, length)`. The labels are not
-    shifted, and -100 marks those to ignore. Other keys go to the model by name. The model gives
-    logits, or an object with `.logits`. Reports `loss/nll` for each target token. A mixture of
-    experts' `aux_loss` is added as the model would add it.
+    A batch is a mapping with `input_ids` and `labels`, both of shape `(batch, length)`. Do not
+    shift the labels, and mark those to ignore with -100. Other items go to the model as keyword
+    arguments. The model returns logits, or an object with `.logits`.
+
+    The evaluator reports `loss/nll` per target token. The `aux_loss` of a mixture-of-experts model
+    is added to the loss, as the model itself would add it.
     """
 
     def __call__(self, model: nn.Module, batch: Any, **kwargs: Any) -> Result:
@@ -57,11 +59,11 @@ class LanguageModeling(Evaluator):
         return loss + _balancing_weight(base) * balancing.to(loss.device), diagnostic, output
 
     def weight(self, batch: Any) -> Weight:
-        """The number of target tokens."""
+        """Return the number of target tokens."""
         return (_targets(batch) != _IGNORED).sum()
 
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
-        """The logits and the tokens that they predict, as `Perplexity(ignore_index=-100)` takes."""
+        """Return the logits and the tokens they predict, for `Perplexity(ignore_index=-100)`."""
         return tensor_of(self, output)[:, :-1], _targets(batch)
 
 

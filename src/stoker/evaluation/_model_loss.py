@@ -29,17 +29,18 @@ _together: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionar
 
 
 class ModelLoss(Evaluator):
-    """The model's own loss: `model(**batch).loss`, or `model(*batch)` for a tuple.
+    """The loss that the model computes itself, as Hugging Face models do.
 
-    The model may also return the loss alone, a tuple with one scalar, or a mapping. Without an
-    entry `loss`, a mapping's scalars are added up. Named scalars are reported as `loss/<name>`.
-    So is an entry `per_example`, each example's loss, which `ExampleMonitor` reads.
+    The loss is `model(**batch).loss`, or `model(*batch)` for a tuple. The model may also return the
+    loss alone, a tuple with one scalar in it, or a mapping. If a mapping has no entry `loss`, its
+    scalars are added up. Named scalars are reported as `loss/<name>`. An entry `per_example` holds
+    each example's loss, which `ExampleMonitor` reads.
 
     Args:
-        target: the batch's key for the labels. In a tuple they come second.
-        over: what the loss is the mean over: `"next_tokens"` (labels after the first position),
-            `"tokens"` or `"examples"`. `"auto"` measures it, with six passes over one example.
-        ignore_index: the model leaves out labels with this value.
+        target: The key of the labels in the batch. In a tuple, the labels come second.
+        over: What the loss is a mean over: `"next_tokens"` (the labels after the first position),
+            `"tokens"` or `"examples"`. `"auto"` finds out with six forward passes over one example.
+        ignore_index: The label value that the model leaves out of its loss.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class ModelLoss(Evaluator):
         return loss, Diagnostic({"loss": named} if named else {}), output
 
     def weight(self, batch: Any) -> Weight:
-        """The number of labels that count, or of examples if the labels are not class numbers."""
+        """Return the number of labels that count, or of examples if they are no class indices."""
         if self.over == "examples":
             return trees.count_examples(batch)
         if isinstance(batch, Mapping) and isinstance(batch.get("shift_labels"), Tensor):
@@ -74,7 +75,7 @@ class ModelLoss(Evaluator):
         return (counted[..., 1:] if over == "next_tokens" else counted).sum()
 
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
-        """The logits and the labels that they predict."""
+        """Return the logits and the labels that they predict."""
         if (labels := self._labels(batch)) is None:
             raise self._no_labels(batch)
         logits = output.get("logits", output) if isinstance(output, Mapping) else output

@@ -21,11 +21,17 @@ weighed_model: contextvars.ContextVar[nn.Module | None] = contextvars.ContextVar
 
 
 class Pipeline(nn.Module):
-    """`pipeline(batch)` gives `(loss, diagnostics, output)`.
+    """A model together with its evaluator. Calling it returns `(loss, diagnostics, output)`.
+
+    Args:
+        model: The module to train or score.
+        evaluator: An `Evaluator`, or any function `(model, batch) -> (loss, diagnostics, output)`.
 
     Example:
+        ```python
         pipeline = Pipeline(model, Classification(categories=10))
         loss, diagnostics, logits = pipeline((images, labels))
+        ```
     """
 
     def __init__(self, model: nn.Module, evaluator: Callable[..., Any]) -> None:
@@ -47,10 +53,11 @@ class Pipeline(nn.Module):
         self.evaluator = evaluator
 
     def forward(self, batch: Any, **kwargs: Any) -> Result:
+        """Run the evaluator on `batch`, passing it `kwargs`."""
         return checked_result(self.evaluator(self.model, batch, **kwargs), "The evaluator")
 
     def weight(self, batch: Any) -> Weight:
-        """What the loss on `batch` is the mean over."""
+        """Return what the loss on `batch` is a mean over, according to the evaluator."""
         token = weighed_model.set(self.model)
         try:
             return ask_evaluator(self.evaluator, "weight", batch)

@@ -35,10 +35,11 @@ def _matched(target: Tensor, prediction: Tensor) -> Tensor:
 class Regression(Evaluator):
     """Mean squared error for batches of `(input, target, ...)`.
 
-    Reports `loss/mse` and `metric/mae`.
+    The evaluator reports `loss/mse` and `metric/mae`.
 
     Args:
-        target: for batches that are mappings, the target's key. The others go to the model by name.
+        target: The key of the target, for batches that are mappings. The other items go to the
+            model as keyword arguments.
     """
 
     target: str | None = None
@@ -59,7 +60,7 @@ class Regression(Evaluator):
         return loss, Diagnostic({"loss": {"mse": mse}, "metric": {"mae": mae}}), output
 
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
-        """The prediction, in the target's shape, and the target."""
+        """Return the prediction, in the shape of the target, and the target."""
         targets = batch[self.target if isinstance(batch, Mapping) else 1]
         return tensor_of(self, output).reshape(targets.shape), targets
 
@@ -67,10 +68,11 @@ class Regression(Evaluator):
 class Reconstruction(Evaluator):
     """Mean squared error between an autoencoder's output and its clean input.
 
-    Batches are `input` or `(input, ...)`. Reports `loss/mse`.
+    Batches are `input` or `(input, ...)`. The evaluator reports `loss/mse`.
 
     Args:
-        corrupt: makes the model's input from the clean one, in training and validation alike.
+        corrupt: A function that makes the model's input from the clean input, for a denoising
+            autoencoder. It is applied in both training and validation.
     """
 
     def __init__(self, corrupt: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -85,5 +87,5 @@ class Reconstruction(Evaluator):
         return loss, Diagnostic({"loss": {"mse": Mean(loss.detach().clone(), len(clean))}}), output
 
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
-        """The reconstruction and the clean input."""
+        """Return the reconstruction and the clean input."""
         return tensor_of(self, output), input_alone(self, batch)

@@ -22,22 +22,23 @@ _LIKELIHOODS[distributions.Normal] = _LIKELIHOODS["normal"]
 
 
 class VariationalInference(Evaluator):
-    """Trains a VAE on `nll + beta * kl`, in nats for each example.
+    """The loss of a variational autoencoder (VAE): `nll + beta * kl`, in nats per example.
 
-    Batches are `input` or `(input, ...)`. The model returns `(decoded, z, posterior)` or
-    `(decoded, z, posterior, prior)`, or a mapping with those names: `z` is `posterior.rsample()`,
-    `decoded` is the decoder's output for it, and the prior defaults to the standard normal.
+    Batches are `input` or `(input, ...)`. The model returns `(decoded, z, posterior)`, `(decoded,
+    z, posterior, prior)`, or a mapping with those names. Here `z` is `posterior.rsample()`, and
+    `decoded` is the decoder's output for `z`. The prior defaults to the standard normal.
 
-    Reports `loss/nll`, `loss/kl` and `loss/elbo`, the bound on log p(x) (higher is better), all
-    without `beta` and `free_bits`.
+    The evaluator reports `loss/nll`, `loss/kl` and `loss/elbo`, all without `beta` and `free_bits`.
+    The ELBO is the lower bound on log p(x), so higher is better.
 
     Args:
-        likelihood: `"bernoulli"` (`decoded` is logits), `"normal"` (`decoded` is the mean, the
+        likelihood: `"bernoulli"` (`decoded` holds logits), `"normal"` (`decoded` is the mean, with
             variance 1), or a function from `decoded` to a torch distribution.
-        beta: the weight of the KL term. `Schedule` can anneal it.
-        free_bits: each latent dimension's KL counts as at least this many nats, in each example.
-        iw_samples: with k > 1, the loss and `loss/elbo` use the importance-weighted bound
-            log (1/k) Σ p(x, zᵢ) / q(zᵢ | x), from k passes through the model.
+        beta: The weight of the KL term. You can anneal it with `Schedule`.
+        free_bits: The KL of each latent dimension counts as at least this many nats, in each
+            example.
+        iw_samples: With k > 1, the loss and `loss/elbo` use the importance-weighted bound log (1/k)
+            Σ p(x, zᵢ) / q(zᵢ | x), from k forward passes.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class VariationalInference(Evaluator):
         return loss.mean(), Diagnostic({"loss": {"nll": nll, "kl": kl, "elbo": elbo}}), outputs[0]
 
     def metric_inputs(self, batch: Any, output: Any) -> tuple[Any, ...]:
-        """The likelihood's mean and the input."""
+        """Return the mean of the likelihood, and the input."""
         return self._distribution(_unpack(output)[0]).mean, input_alone(self, batch)
 
     def _distribution(self, decoded: Any) -> Distribution:

@@ -26,11 +26,16 @@ _CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.RNNBase)
 
 
 class ActivationMonitor(StepMonitor):
-    """Logs each module's output in one step, by default in each epoch's last.
+    """Logs statistics of each module's output in one step, by default the last of each epoch.
 
-    The keys are `activations/<module>/{mean,std,dead,saturated}`. `dead` is the share of units
-    that never fired in the batch. `saturated`, for bounded functions such as tanh, is the share of
-    values at the ends of their range. With `TensorBoard`, it adds histograms.
+    The keys are `activations/<module>/{mean,std,dead,saturated}`. `dead` is the share of units that
+    never fired in the batch. `saturated` is the share of values at the ends of the range of a
+    bounded function such as tanh. If the run has a `TensorBoard` extension, that also gets
+    histograms.
+
+    Args:
+        name: The extension's name, by default that of its class.
+        **triggers: When to fire, as described under `SimpleExtension`.
     """
 
     _reads_weights = False

@@ -26,21 +26,35 @@ _UNSAFE = ("before_batch", "on_row", "on_error")
 
 
 class Checkpoint(SimpleExtension):
-    """Saves the run into its `run_dir`: each epoch, every ten minutes, on interrupt and at the end.
+    """Saves checkpoints to the run's `run_dir`.
 
-    Other triggers replace the first two; only `False` removes the last two.
+    By default it saves after each epoch, every ten minutes, on an interrupt and at the end. Your
+    own triggers replace the first two. To turn off the last two, pass `on_interrupt=False` or
+    `after_training=False`.
 
-    With the default triggers and a `keep`, epochs past the first hundred are saved once a second at
-    most. The weights of a best score in between go into the next checkpoints.
+    With the default triggers and a `keep`, epochs after the first hundred are saved at most once
+    per second. If a best score falls between two saves, its weights are stored in the following
+    checkpoints.
 
     Args:
-        keep: how many of the newest checkpoints stay; `None` keeps all.
-        best: a key of the log. Each new best score of it is saved, and that checkpoint stays too.
-        mode: `"min"` or `"max"`. It is needed unless `best` is a loss.
-        keep_every: also save at each multiple of so many steps, and keep those checkpoints for
-            good. A fork or a replay then repeats fewer steps than that.
-        background: training waits only for a copy on the host, which a thread then writes.
-        trainable_only: store frozen parameters as checksums. The script must build them again.
+        keep: How many of the newest checkpoints to keep. `None` keeps all.
+        best: A key of the log, such as `"valid/loss"`. Each new best score is saved, and the best
+            checkpoint is kept too.
+        mode: `"min"` if a lower score is better, or `"max"`. It is required unless `best` is a loss
+            or an ELBO.
+        keep_every: Also save at each multiple of this many steps, and never delete those
+            checkpoints. A fork or a replay then repeats fewer steps than this number.
+        background: If true, training waits only for a copy to host memory, and a thread writes the
+            files.
+        trainable_only: If true, frozen parameters are stored only as checksums. Your script must
+            then build or load them again.
+        **triggers: When to fire, as described under `SimpleExtension`.
+
+    Example:
+        ```python
+        saving = Checkpoint(keep=2, best="valid/metric/accuracy", mode="max")
+        fit(algorithm, train, valid, epochs=9, run_dir="runs/a", extensions=[saving])
+        ```
     """
 
     stage = "save"

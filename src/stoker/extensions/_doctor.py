@@ -17,17 +17,20 @@ from stoker.extensions._validation import Validation
 
 
 class Doctor(TrainingExtension):
-    """Examines the run before its first step, watches it, and adds to `log.findings`.
+    """Examines the run before its first step, and watches it during training.
 
-    Findings are printed and recorded. They neither stop the run nor change it.
+    Findings are printed, and recorded in `log.findings`. They never stop or change the run.
 
     Args:
-        thorough: first also scan the data, and try some hundreds of steps.
-        ignore: codes not to report.
-        checks: your own, each a function from a `Patient` to `Finding`s.
+        thorough: If true, also scan the data and run a few hundred trial steps before training.
+        ignore: The codes of findings not to report.
+        checks: Your own checks. Each is a function that takes a `Patient` and yields `Finding`s.
+        name: The extension's name, by default that of its class.
 
     Example:
+        ```python
         fit(algorithm, train, valid, epochs=9, extensions=[Doctor(ignore=["overfitting"])])
+        ```
     """
 
     uses_rng = per_process_state = _logs_custom_keys = False

@@ -19,16 +19,21 @@ from stoker._utils.shards import has_shards, laid_out_like, local_part, reshard
 
 
 class EMA(SimpleExtension):
-    """After each update: `average = decay * average + (1 - decay) * weights`. Buffers are copied.
+    """Keeps an exponential moving average of the weights.
+
+    After each update, `average = decay * average + (1 - decay) * weights`. Buffers are copied.
 
     Args:
-        decay: from 0 to 1. `Schedule` can ramp it.
-        model: the module to follow; by default the algorithm's. Pass it to use `module` before
-            the loop is built.
+        decay: A number from 0 to 1. You can ramp it with `Schedule`.
+        model: The module to average, by default the algorithm's model. Pass it if you need `module`
+            before the loop is built.
+        **triggers: When to fire, as described under `SimpleExtension`.
 
     Example:
+        ```python
         ema = EMA(0.999, model)
         fit(..., extensions=[ema, Validation(valid, "ema", model=ema.module)])
+        ```
     """
 
     stage = "measure"

@@ -35,14 +35,19 @@ _Part = Unreduced | ExampleLosses  # This is one micro-batch's.
 
 
 class ExampleMonitor(TrainingExtension):
-    """Keeps each training example's mean loss over the epochs, by its index in the data set.
+    """Tracks each training example's mean loss over the epochs, by its index in the dataset.
 
-    It reads the outputs of training's own passes. Mislabelled and corrupt examples come first in
-    `log.hardest_examples(n)` and in `stoker show`.
+    The monitor reads the outputs of the training steps, so it runs no extra passes. Mislabelled and
+    corrupt examples come first in `log.hardest_examples(n)` and in `stoker show`.
+
+    Args:
+        name: The extension's name, by default that of its class.
 
     Example:
+        ```python
         log = fit(algorithm, loader, epochs=5, extensions=[ExampleMonitor()])
         indices, losses = log.hardest_examples(100)
+        ```
     """
 
     stage = "measure"

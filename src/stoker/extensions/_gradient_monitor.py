@@ -18,14 +18,18 @@ from stoker.extensions._monitoring import Sample, StepMonitor
 
 
 class GradientMonitor(StepMonitor):
-    """Logs one step's gradients and updates, by default those of each epoch's last.
+    """Logs the gradient norms and update sizes of one step, by default the last of each epoch.
 
-    `grads/<parameter>/norm` and `grads/total/norm` are unscaled and taken before clipping.
-    `updates/<parameter>/ratio` is the norm of the parameter's change over its norm before.
-    With `TensorBoard`, it adds histograms of the gradients.
+    `grads/<parameter>/norm` and `grads/total/norm` are unscaled, and measured before clipping.
+    `updates/<parameter>/ratio` is the norm of the parameter's change, divided by the parameter's
+    norm before the step. If the run has a `TensorBoard` extension, that also gets histograms of the
+    gradients.
 
     Args:
-        histograms: also log `grads/<parameter>/histogram`, which the viewer draws over time.
+        histograms: If true, also log `grads/<parameter>/histogram`, which the viewer draws over
+            time.
+        name: The extension's name, by default that of its class.
+        **triggers: When to fire, as described under `SimpleExtension`.
     """
 
     def __init__(

@@ -30,13 +30,16 @@ _MARKS = {
 
 
 class Printing(SimpleExtension):
-    """Prints the status and the current row; keys that start with `_` are hidden.
+    """Prints the run's status and the current row of the log.
 
-    After an epoch or a batch, that is one line of a table. Before the first epoch, on resumption,
-    on interrupt and at the end, it is a short list under a heading that says which.
+    After an epoch or a batch, it prints one line of a table. Before the first epoch, on a resume,
+    on an interrupt and at the end, it prints a short list under a heading.
 
-    Columns that do not fit the terminal are left out. With the default triggers, epochs past the
-    first hundred get one line a second at most.
+    Keys that start with `_` are hidden, and columns that do not fit the terminal are left out. With
+    the default triggers, epochs after the first hundred print at most one line per second.
+
+    Args:
+        **triggers: When to fire, as described under `SimpleExtension`.
     """
 
     stage = "show"

@@ -13,8 +13,9 @@ from stoker.extensions._printing import Printing
 class ProgressBar(TrainingExtension):
     """Shows the epoch, step, percentage, elapsed time, ETA and the epoch's mean loss so far.
 
-    The data's length comes from `len`, `num_batches`, or `num_examples` and `batch_size`; without
-    one it counts. It is live in terminals and notebooks, and a few plain lines in a pipe.
+    The length of the data comes from `len`, from `num_batches`, or from `num_examples` and
+    `batch_size`. Without a length, the bar only counts steps. It updates live in terminals and
+    notebooks, and prints a few plain lines into a pipe.
     """
 
     stage = "show"

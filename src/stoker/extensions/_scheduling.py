@@ -14,12 +14,18 @@ from stoker.extensions._scores import Decider, Scores
 
 
 class Schedule(TrainingExtension):
-    """Before each batch, sets `target.attribute = function(batches done)`.
+    """Sets a hyperparameter before each batch, as a function of the step.
 
-    The target may also be a dict, such as an optimizer's parameter group.
+    Args:
+        target: An object, or a dict such as an optimizer's parameter group.
+        attribute: The name of the attribute, or the key, to set. It must already exist.
+        function: Maps the number of steps done so far to the new value.
+        name: The extension's name, by default that of its class.
 
     Example:
+        ```python
         Schedule(evaluator, "beta", lambda step: linear_rampup(step, 1000))
+        ```
     """
 
     stage = "measure"
@@ -67,9 +73,15 @@ class Schedule(TrainingExtension):
 class StepScheduler(Decider, SimpleExtension):
     """Steps a learning-rate scheduler after each epoch, or on other triggers.
 
-    With `key`, it steps once for each new value of that key, which `ReduceLROnPlateau` is given.
-    A `step` that needs a count, as timm's does, gets the epochs done, or on a batch's trigger the
-    updates.
+    If the scheduler's `step` needs a count, as timm's does, it gets the number of epochs done. On a
+    per-batch trigger it gets the number of updates instead.
+
+    Args:
+        scheduler: The learning-rate scheduler.
+        key: A key of the log, such as `"valid/loss"`. The scheduler then steps once per new value
+            of that key, and `ReduceLROnPlateau` is given the value.
+        **triggers: When to fire, as described under `SimpleExtension`. Do not combine them with
+            `key`.
     """
 
     per_process_state = _logs_custom_keys = False

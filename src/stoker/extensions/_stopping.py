@@ -26,10 +26,13 @@ class FinishAfter(SimpleExtension):
 
 
 class TrackTheBest(Decider):
-    """Logs the best `key` so far as `best/<key>`, and in `log.status["best_scores"][key]`.
+    """Logs the best score so far as `best/<key>`, and in `log.status["best_scores"][key]`.
 
     Args:
-        mode: `"min"` or `"max"`. It is needed unless the key is a loss.
+        key: The key of the log to follow, such as `"valid/loss"`.
+        mode: `"min"` if a lower score is better, or `"max"`. It is required unless the key is a
+            loss or an ELBO.
+        name: The extension's name, by default that of its class.
     """
 
     per_process_state = False
@@ -48,7 +51,7 @@ class TrackTheBest(Decider):
 
     @property
     def best_step(self) -> int | None:
-        """The step that earned it."""
+        """The step of the best score."""
         return self._scores.step
 
     def state_dict(self) -> dict[str, Any]:
@@ -64,13 +67,23 @@ class TrackTheBest(Decider):
 
 
 class EarlyStopping(TrackTheBest):
-    """Stops the run once `patience` scores in a row have not beaten the best. NaN never does.
+    """Stops the run when a score has stopped improving. NaN never counts as an improvement.
 
     Args:
-        mode: `"min"` or `"max"`. It is needed unless the key is a loss.
-        min_delta: a score must beat the best by more than this.
-        restore_best: however the run finishes, the model and the evaluator end with the best
-            score's weights. The final checkpoint keeps the last ones, so that the run can go on.
+        key: The key of the log to follow, such as `"valid/loss"`.
+        patience: Stop after this many scores in a row that do not beat the best.
+        mode: `"min"` if a lower score is better, or `"max"`. It is required unless the key is a
+            loss or an ELBO.
+        min_delta: A score must beat the best by more than this amount.
+        restore_best: If true, the model and the evaluator end with the weights of the best score,
+            whether the run stops early or reaches its limit. The final checkpoint keeps the last
+            weights, so that the run can be resumed.
+        name: The extension's name, by default that of its class.
+
+    Example:
+        ```python
+        fit(algorithm, train, valid, epochs=99, extensions=[EarlyStopping("valid/loss", 5)])
+        ```
     """
 
     per_process_state = _logs_custom_keys = False

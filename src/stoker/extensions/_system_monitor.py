@@ -31,14 +31,15 @@ class _Clocks(NamedTuple):
 
 
 class SystemMonitor(SimpleExtension):
-    """Logs examples a second, host memory and CPU, and the device's memory and use.
+    """Logs throughput, host memory and CPU use, and the device's memory and utilization.
 
-    The keys begin with `system/`. Rates are means since it last fired, which by default it does
-    every 10 seconds and at the end. It needs the `system` extra.
+    The keys start with `system/`. By default it fires every 10 seconds and at the end, and rates
+    are means since it last fired. It needs the `system` extra.
 
     Args:
-        batch_size: the examples in a step, over all ranks. By default they are counted, which
-            `watch` cannot do.
+        batch_size: The number of examples per step, over all ranks. By default the examples are
+            counted, which is not possible under `watch`.
+        **triggers: When to fire, as described under `SimpleExtension`.
     """
 
     stage = "measure"

@@ -30,12 +30,13 @@ _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class TensorBoard(TrainingExtension):
-    """Writes every row with its media, and the monitors' histograms, as TensorBoard events.
+    """Writes every row of the log, its media and the monitors' histograms as TensorBoard events.
 
-    On a resume its files are cut back to the checkpoint, so no curve doubles back.
+    On a resume, the event files are truncated to the checkpoint, so that no step appears twice.
 
     Args:
-        log_dir: by default `tensorboard` in the run's folder.
+        log_dir: A local folder for the events, by default `<run_dir>/tensorboard`.
+        name: The extension's name, by default that of its class.
     """
 
     stage = "show"
@@ -105,7 +106,12 @@ class TensorBoard(TrainingExtension):
         self._sizes, self._histograms = dict(state["sizes"]), list(state["histograms"])
 
     def add_histogram(self, tag: str, values: Tensor) -> None:
-        """Add a histogram of the finite values at the current step. It is written with the row."""
+        """Add a histogram at the current step. It is written together with that step's row.
+
+        Args:
+            tag: Its name in TensorBoard.
+            values: A tensor of any shape. NaN and inf are left out.
+        """
         values = values.detach().flatten().float()
         if not (finite := values.isfinite()).all():
             values = values[finite]

@@ -9,13 +9,15 @@ _PARTS = {"train": "training", "read_data": "read_data"}
 
 
 class Timing(SimpleExtension):
-    """Logs seconds spent, under `time/`.
+    """Logs where the time goes, in seconds, under `time/`.
 
-    The keys are `initialization`, and for both `train` and `read_data`: `..._total`, and
-    `..._per_batch` and `..._per_epoch`, averaged since it last fired.
+    The keys are `time/initialization` and, for both `train` and `read_data`, `time/<part>_total`,
+    `time/<part>_per_batch` and `time/<part>_per_epoch`. The last two are means since the extension
+    last fired.
 
     Args:
-        prefix: goes before each of those names, as in `time/<prefix>_train_total`.
+        prefix: Goes before each name, as in `time/<prefix>_train_total`.
+        **triggers: When to fire, as described under `SimpleExtension`.
     """
 
     stage = "measure"

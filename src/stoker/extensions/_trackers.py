@@ -157,15 +157,16 @@ class Tracker(TrainingExtension):
 
 
 class WandB(Tracker):
-    """Sends the config, rows, media and findings to Weights & Biases. It needs the `wandb` extra.
+    """Sends the config, the log, media and findings to Weights & Biases.
 
-    A resume goes on in the same W&B run. If W&B is down, training goes on, with a warning.
+    A resume continues the same W&B run. If W&B is down, training continues with a warning. This
+    extension needs the `wandb` extra.
 
     Args:
-        project: by default as W&B's own settings say.
-        every_n_batches: send the numbers under `batch/` only at every so many steps.
-        timeout: how many seconds the end of the run waits for W&B.
-        options: for `wandb.init`, such as `entity`, `name`, `group`, `tags` and `mode`.
+        project: The W&B project. By default it comes from W&B's own settings.
+        every_n_batches: Send the numbers under `batch/` only once per this many steps.
+        timeout: How many seconds to wait for W&B at the end of the run.
+        **options: Arguments for `wandb.init`, such as `entity`, `name`, `group`, `tags` and `mode`.
     """
 
     _client = "stoker._trackers.wandb_client:WandBClient"
@@ -184,17 +185,19 @@ class WandB(Tracker):
 
 
 class MLflow(Tracker):
-    """Sends the config, rows, media and findings to MLflow. It needs the `mlflow` extra.
+    """Sends the config, the log, media and findings to MLflow.
 
-    A resume goes on in the same MLflow run. If MLflow is down, training goes on, with a warning.
+    A resume continues the same MLflow run. If MLflow is down, training continues with a warning.
+    This extension needs the `mlflow` extra.
 
     Args:
-        experiment: its name. It is created if need be.
-        tracking_uri: by default as `MLFLOW_TRACKING_URI` or `mlflow.set_tracking_uri` says.
-        run_name: by default the run folder's name.
-        tags: for the MLflow run.
-        every_n_batches: send the numbers under `batch/` only at every so many steps.
-        timeout: how many seconds the end of the run waits for MLflow.
+        experiment: The name of the experiment. It is created if it does not exist.
+        tracking_uri: The tracking server or store. By default it comes from `MLFLOW_TRACKING_URI`
+            or `mlflow.set_tracking_uri`.
+        run_name: The name of the MLflow run, by default that of the run folder.
+        tags: Tags for the MLflow run.
+        every_n_batches: Send the numbers under `batch/` only once per this many steps.
+        timeout: How many seconds to wait for MLflow at the end of the run.
     """
 
     _client = "stoker._trackers.mlflow_client:MLflowClient"

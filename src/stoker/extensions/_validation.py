@@ -24,17 +24,24 @@ from stoker.extensions._windows import TrainingWindow
 
 
 class Validation(SimpleExtension):
-    """Scores `data` and logs `<name>/loss`, `<name>/<group>/<value>` and `<name>/metric/<metric>`.
+    """Scores held-out data during training.
 
-    It runs after each epoch unless given other triggers, and on the final weights unless
-    `after_training=False`; never twice at one step.
+    It logs `<name>/loss`, `<name>/<group>/<value>` for each diagnostic, and
+    `<name>/metric/<metric>`. By default it runs after each epoch. It also scores the final weights,
+    unless you pass `after_training=False`. It never runs twice at the same step.
 
     Args:
-        data: any iterable of batches that can be read again.
-        name: the prefix of its keys. Give each set its own.
-        metrics: torchmetrics by name, or a `MetricCollection`.
-        model: another model to score, such as `EMA.module`.
-        evaluator: another evaluator to score with.
+        data: Any iterable of batches that can be read more than once.
+        name: The prefix of its keys. Give each dataset its own name.
+        metrics: A dict of torchmetrics by name, or a `MetricCollection`.
+        model: Another model to score, such as `EMA.module`.
+        evaluator: Another evaluator to score with.
+        **triggers: When to fire, as described under `SimpleExtension`.
+
+    Example:
+        ```python
+        fit(algorithm, train, valid, epochs=9, extensions=[Validation(test_loader, "test")])
+        ```
     """
 
     stage = "measure"

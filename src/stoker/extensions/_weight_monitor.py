@@ -9,12 +9,16 @@ from stoker.extensions._monitoring import Monitor
 
 
 class WeightMonitor(Monitor):
-    """Logs `weights/<parameter>/{min,mean,median,std,max,nonfinite,size}`, by default each epoch.
+    """Logs statistics of each parameter, by default once per epoch.
 
-    The first five are over the finite values. With `TensorBoard`, it adds histograms.
+    The keys are `weights/<parameter>/{min,mean,median,std,max,nonfinite,size}`. The first five
+    leave out NaN and inf. If the run has a `TensorBoard` extension, that also gets histograms.
 
     Args:
-        histograms: also log `weights/<parameter>/histogram`, which the viewer draws over time.
+        histograms: If true, also log `weights/<parameter>/histogram`, which the viewer draws over
+            time.
+        name: The extension's name, by default that of its class.
+        **triggers: When to fire, as described under `SimpleExtension`.
     """
 
     _logs_custom_keys = False

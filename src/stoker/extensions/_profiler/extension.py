@@ -16,19 +16,21 @@ _WARM_UP_AFTER_RESUME = 5
 
 
 class Profiler(TrainingExtension):
-    """Runs `torch.profiler` over a few steps, once in a run.
+    """Runs `torch.profiler` over a few steps, once per run.
 
-    `log.status["profiler"]` gets the split between data, forward, backward and update, and the
-    slowest modules and operators; `stoker show` prints it. A Chrome trace goes to
+    `log.status["profiler"]` gets the time spent on data, forward, backward and update, and the
+    slowest modules and operators. `stoker show` prints the same. A Chrome trace is written to
     `<run_dir>/traces`.
 
     Args:
-        steps: how many steps to profile.
-        after: how many steps of the run come first, as a warm-up.
+        steps: How many steps to profile.
+        after: How many warm-up steps come first.
 
     Example:
+        ```python
         log = fit(algorithm, train, epochs=1, extensions=[Profiler()], run_dir="runs/a")
         log.status["profiler"]["parts"]
+        ```
     """
 
     # It leads, so that it stops recording before a validation begins.

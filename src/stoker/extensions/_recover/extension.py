@@ -34,17 +34,21 @@ _MOST_UNDONE_FINDINGS = 10
 
 
 class Recover(TrainingExtension):
-    """After a blow-up, returns to the last good step, skips the batches to blame, and goes on.
+    """Rolls back after a loss spike or repeated NaNs, skips the batches to blame, and continues.
 
-    It acts when the loss or the gradient norm jumps and does not come back, or when steps keep
-    giving NaN. If the run blows up there again, it also lowers the learning rate. Each recovery is
-    a finding. A healthy run stays as it is, bit for bit.
+    It acts when the loss or the gradient norm jumps and does not come back down, or when steps keep
+    producing NaN. If the run diverges at the same place again, it also lowers the learning rate.
+    Each recovery is recorded as a finding. A healthy run is unchanged, bit for bit.
 
     Args:
-        max_tries: how often to try at one place. Then it raises, back at the last good step.
+        max_tries: How many times to try at one place. After that, the run is rolled back to the
+            last good step and raises an error.
+        name: The extension's name, by default that of its class.
 
     Example:
+        ```python
         fit(algorithm, train, valid, epochs=9, run_dir="runs/a", extensions=[Recover()])
+        ```
     """
 
     stage = "measure"
