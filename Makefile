@@ -5,13 +5,13 @@ PRECOMPILE ?= .venv/lib
 # The tests start hundreds of processes, and this would make each compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest test-gpu bench
+.PHONY: demo test lint docs pytest test-gpu bench
 
 demo: .venv/.demo
 	@$(BIN)/python examples/digits.py
 	@echo "See the run with: $(BIN)/stoker view runs"
 
-test: lint pytest
+test: lint docs pytest
 
 lint: .venv/.timm
 	$(BIN)/ruff check .
@@ -19,6 +19,15 @@ lint: .venv/.timm
 	@# With a low priority, it uses the moments when tests that run beside it wait.
 	nice $(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.docs
+	@# Zensical checks links and anchors, but does not compare the nav with the pages.
+	@odd=$$({ sed -n 's|^ *- \(.*: \)*\([^ ]*\.md\)$$|docs/\2|p' mkdocs.yml; find docs -name '*.md'; } \
+		| sort | uniq -u); \
+	[ -z "$$odd" ] || { echo "Only in docs/, or only in the nav of mkdocs.yml:" $$odd; exit 1; }
+	@# mkdocstrings looks for Ruff on the PATH.
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --strict --clean
+	@echo "The manual is in site/. Read it with: $(BIN)/zensical serve --open"
 
 pytest: .venv/.timm
 	@# A file stays on one worker, so that its fixtures and reference runs are made once.
@@ -44,6 +53,16 @@ $(BIN)/python:
 .venv/.timm: .venv/.test
 	@$(BIN)/python -m pip install -qq --no-deps timm
 	@touch $@
+
+# The manual is built from the source text, so this installs neither Stoker nor torch.
+.venv/.docs: pyproject.toml | $(BIN)/python
+	@$(BIN)/python -c "import sys, tomllib; project = tomllib.load(sys.stdin.buffer)['project']; \
+	print(*project['optional-dependencies']['docs'], sep='\n')" < pyproject.toml > $@.txt
+	@$(BIN)/python -m pip install -qq -r $@.txt
+	@touch $@
+
+# Two pips must not install at once.
+.venv/.test: | .venv/.docs
 
 # One stamp for each extra that has been installed.
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
