@@ -16,5 +16,5 @@ def test_monitors_and_forensics_change_nothing_on_two_processes(tmp_path):
     [(unsure, _)], [(sure, message)] = first["watched"]["findings"], second["watched"]["findings"]
     assert (unsure, sure) == ("warning", "error")
     assert "example 2 of the batch's 4" in message
-    assert "process 1's part" in message
+    assert "rank 1's shard" in message
     assert (tmp_path / "nonfinite" / "step-00000002-process-1.safetensors").exists()

@@ -250,7 +250,7 @@ def test_the_doctor_says_what_it_could_not_check(seen):
     assert "failed" not in note
     assert "activations/blocks.0.up/std" in main["keys"]
     drift = seen("doctor:hybrid:4", 4)[0]["findings"]["replica-drift"]
-    assert "Process 3 holds other values of `blocks.1.norm.weight` than process 1" in drift
+    assert "Rank 3 has different values of `blocks.1.norm.weight` than rank 1" in drift
 
 
 @pytest.mark.parametrize(

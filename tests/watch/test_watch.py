@@ -291,7 +291,7 @@ def test_an_extension_that_needs_stokers_loop_is_refused(make, fix):
     [
         (lambda run: run.step(torch.ones(3)), r"'loss' is of shape \(3,\). Pass its mean"),
         (lambda run: run.step({"loss": 1.0}), "'loss' is a dict"),
-        (lambda run: run.step(1.0, {"a": "text"}), "Text goes to run.record"),
+        (lambda run: run.step(1.0, {"a": "text"}), "Text and media go to run.record"),
         (lambda run: run.step(1.0, 0.9), "takes values by key"),
         (lambda run: run.step(1.0, {"loss": 1.0}), "first argument"),
         (lambda run: run.step(1.0, {1: 1.0}), "A key is a name"),

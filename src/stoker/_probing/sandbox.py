@@ -114,7 +114,7 @@ class WriteRecorder:
     def _save(self, tensor: Tensor) -> None:
         if not _has_storage(tensor):
             if self._guard.holds(tensor):
-                raise Refusal("it writes to a sparse or wrapped tensor, which cannot be put back.")
+                raise Refusal("it writes to a sparse or wrapped tensor, which cannot be restored.")
             return
         if tensor.untyped_storage() in self._new:
             return

@@ -177,7 +177,7 @@ class StateGuard(Survey):
         @functools.cache
         def guard_all() -> None:
             if not self.open_container(reason):
-                raise Refusal(f"it uses all of `{reason.path}`, which is too long to be put back.")
+                raise Refusal(f"it uses all of `{reason.path}`, which is too long to be restored.")
             self._add_late()
 
         def guard_item(item: Any) -> None:

@@ -212,7 +212,7 @@ class Survey:
                 if is_assignable(place):
                     continue
                 if place.parent is None:
-                    self.obstacle = f"it may use `{place.path}`, which cannot be put back."
+                    self.obstacle = f"it may use `{place.path}`, which cannot be restored."
                 elif id(holder := place.parent.value) not in self.swapped:
                     self.swapped[id(holder)] = (holder, self.swapped[swapped][1])
                     waiting.append(id(holder))

@@ -78,6 +78,6 @@ def idleness(seen: Seen, exit_site: Site | None) -> Finding:
             f"The script {built}{ended} before any backward pass, so nothing was examined.",
             exit_site or seen.optimizer,
         ),
-        "Give it the arguments with which it trains, after its name. It must train in its own "
-        "process and main thread: what `mp.spawn` or another program runs is not seen.",
+        "Pass the script's training arguments after its name. It must train in its own process "
+        "and main thread: what `mp.spawn` or another program runs is not seen.",
     )

@@ -133,7 +133,7 @@ class Averager:
             if message.get("ends"):
                 self._silent.add(rank)
             if error := message.get("error"):
-                warn(f"Rank {rank} has failed with {error}. The logged means go on without it.")
+                warn(f"Rank {rank} has failed with {error}. The logged means continue without it.")
 
     def _give_up_on(self, ranks: list[int]) -> None:
         self._silent.update(ranks)

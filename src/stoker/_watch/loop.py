@@ -164,7 +164,7 @@ class WatchedLoop:
     def save_checkpoint(self, *_: Any, **__: Any) -> NoReturn:
         raise InvalidStateError(
             "watch cannot save a checkpoint, because it does not know your loop's state. Save "
-            "your own, and pass start_step= when you go on from it; or train with fit()."
+            "your own, and pass start_step= when you resume from it; or train with fit()."
         )
 
     def _attach(self) -> None:
@@ -173,7 +173,7 @@ class WatchedLoop:
         if self._isolation.renews_each_step and self.extensions:
             warn(
                 "cuDNN draws the dropout between RNN layers anew whenever an extension or the "
-                "doctor has set the GPU's random state back, so the weights will differ from an "
+                "doctor has restored the GPU's random state, so the weights will differ from an "
                 "unwatched run's as they would with another seed. doctor=False avoids that."
             )
         with ranks.local_only():

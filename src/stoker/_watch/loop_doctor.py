@@ -225,7 +225,7 @@ class LoopDoctor(Doctor):
         if not self._notes.has_named_nan():
             step = RecordedStep(loop.algorithm.model, recording.replay, self._optimizers, [])
             error = NonFiniteError(
-                "The loss or its gradient is not finite.", loop.progress.step + 1, recording.batch
+                "The loss or its gradient is NaN or inf.", loop.progress.step + 1, recording.batch
             )
             error.updater = step.updater
             self._report(explain(error, loop.log.run_dir, is_raised=False))

@@ -58,9 +58,9 @@ def choose_step(
     else:
         return step
     raise ResumeError(
-        f"{folder} holds {problem}. For a new run, choose another run_dir. To go on, load your "
-        "checkpoint first, and pass start_step=, the number of run.step calls before it was saved. "
-        "Later rows are then dropped."
+        f"{folder} holds {problem}. For a new run, choose another run_dir. To resume, load your "
+        "checkpoint first, and pass start_step=, the number of run.step calls before it was "
+        "saved. Later rows are then dropped."
     )
 
 

@@ -32,7 +32,7 @@ class Budget:
     def spend(self, steps: float) -> None:
         """Call it before the work, as in `budget.spend(len(batches) * FORWARD)`."""
         if steps > self.left:
-            raise OverBudgetError("the experiments before it used up their budget.")
+            raise OverBudgetError("earlier experiments used up the doctor's time budget.")
         self.left -= steps
 
 

@@ -135,7 +135,7 @@ def run_checks(checks: Mapping[str, BuiltInCheck], patient: TracedPatient) -> Re
 def _listed(result: Any) -> list[Finding]:
     findings = [result] if isinstance(result, Finding) else list(result or ())
     if not all(isinstance(found, Finding) for found in findings):
-        raise InvalidTypeError("A check gives Findings, or None.")
+        raise InvalidTypeError("A check must return or yield Findings, or return None.")
     return findings
 
 

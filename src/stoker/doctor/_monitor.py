@@ -166,7 +166,7 @@ class RunMonitor:
             own = [explain(error, folder, self._run.examples)]
         except Exception as failure:
             own = self.unchecked_note(
-                {"the non-finite step": f"its replay failed with {failure!r}"}
+                {"the step with NaN or inf": f"its replay failed with {failure!r}"}
             )
         of_all_ranks = itertools.chain(*ranks.all_gather(own))
         found = min(of_all_ranks, key=lambda finding: SEVERITIES.index(finding.severity))

@@ -27,5 +27,5 @@ def name_rows(
         return f"The indices in the data set are not known. {error}", None
     if not rows:
         return f"The batch has the indices {listed(indices.tolist())} of {dataset}.", indices
-    subject = "That is index" if len(rows) == 1 else "Those are the indices"
+    subject = "This is index" if len(rows) == 1 else "These are the indices"
     return f"{subject} {listed(indices[list(rows)].tolist())} of {dataset}.", indices

@@ -66,7 +66,9 @@ def peek(data: Any, count: int, *, rows: int | None = None, in_use: bool = False
                 picks = [choose(range(length), taken) for _ in starts]
             return [read([indices[place] for place in places]) for places in picks]
     if in_use:
-        raise UncheckableError("reading ahead in this data could change the run. Call examine().")
+        raise UncheckableError(
+            "reading ahead in this data could change the run. Call examine() before training."
+        )
     with rewound(data):
         return list(itertools.islice(copy_loader(data, workers=False), count))
 

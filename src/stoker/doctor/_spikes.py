@@ -156,7 +156,7 @@ def _replayed_losses(examples: StepExamples, loss: float | None) -> Tensor | Non
 def _blame(losses: Tensor | None, limit: float) -> tuple[str, list[int]]:
     """The fewest rows without which the mean would be within the limit, worst first."""
     if losses is None:
-        return "The examples' own losses are not known; `ExampleMonitor` would keep them.", []
+        return "The per-example losses are not known. Add `ExampleMonitor` to record them.", []
     values = losses.double().numpy()
     rows = np.argsort(-values, kind="stable")[: np.count_nonzero(~np.isnan(values))]
     rests = np.cumsum(values[rows][::-1])[::-1] / np.arange(len(rows), 0, -1)

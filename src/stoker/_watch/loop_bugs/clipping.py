@@ -57,7 +57,7 @@ class Clipping(Check):
                 self.report(
                     "misplaced-clipping",
                     f"The gradients are clipped while they are still scaled by {scale:g}, so the "
-                    f"limit is in effect {scale:g} times lower.",
+                    f"clipping threshold is in effect {scale:g} times lower.",
                     "Call `scaler.unscale_(optimizer)` before clipping.",
                     site,
                     "error",
@@ -72,8 +72,8 @@ class Clipping(Check):
         if self.is_habit("idle", is_idle) and self._idle_clip:
             self.report(
                 "misplaced-clipping",
-                "The gradients are clipped after the optimizer's step or before the backward pass, "
-                "so no update is ever limited.",
+                "The gradients are clipped after the optimizer's step or before the backward "
+                "pass, so clipping has no effect.",
                 "Clip between `backward()` and `optimizer.step()`.",
                 self._idle_clip[0],
             )

@@ -183,8 +183,8 @@ class Gradients(Check):
         if self.is_habit(("wiped", id(ledger)), bool(last.size_after) and not ledger.size_used):
             self.report(
                 "discarded-gradients",
-                f"The gradients are cleared between `backward()` and the `step()` of "
-                f"{ledger.name}, so it updates with none.",
+                "The gradients are cleared between `backward()` and the `step()` of "
+                f"{ledger.name}, so it steps without gradients.",
                 "Use the order `zero_grad()`, `backward()`, `step()`.",
                 user_site(),
                 "error",

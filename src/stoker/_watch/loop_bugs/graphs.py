@@ -57,7 +57,7 @@ class KeptGraphs(Check):
                     f"The losses of {kept} earlier updates are still held with their autograd "
                     "graphs, so memory grows at every step.",
                     "Add up or store `loss.item()` or `loss.detach()`, not `loss`. Detach a "
-                    "recurrent state that goes on to the next batch.",
+                    "recurrent state before you carry it over to the next batch.",
                     self.loop.site,
                 )
         node: Any = loss.grad_fn

@@ -85,7 +85,7 @@ class Modes(Check):
             if off := [name for name, layer in self._layers.items() if layer in inside]:
                 self.report(
                     "eval-mode",
-                    "Training began in training mode, but goes on in eval mode after a call of "
+                    "Training began in training mode, but continues in eval mode after a call of "
                     f"`eval()`: {self._listed(off)} will act as at test time.",
                     "Call `model.train()` after validating, or at the start of each epoch.",
                     self._eval_site or self.loop.site,

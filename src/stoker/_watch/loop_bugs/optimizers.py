@@ -43,6 +43,7 @@ class RecreatedOptimizers(Check):
                 "optimizer-recreated",
                 f"{self._fresh_starts[key]} new {type(optimizer).__name__} optimizers have stepped "
                 "the same parameters, and each began without the momentum of the one before.",
-                "Build the optimizer once, before the loop. Change its rate with a scheduler.",
+                "Build the optimizer once, before the loop. Change its learning rate with a "
+                "scheduler.",
                 site,
             )

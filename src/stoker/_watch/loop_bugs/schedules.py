@@ -24,8 +24,12 @@ _LONGEST_WARM_UP = 60  # This is in epochs.
 _DECAYS = (kinds.StepLR, kinds.MultiStepLR, kinds.ExponentialLR)
 _ENDLESS = (*_DECAYS, kinds.ReduceLROnPlateau)
 _CYCLES = (kinds.CyclicLR, kinds.CosineAnnealingWarmRestarts)
-_TOO_OFTEN = "Step it once an epoch, or give it its lengths in the unit that it is stepped in."
-_TOO_SELDOM = "Call `scheduler.step()` after every update, or give it its lengths in epochs."
+_TOO_OFTEN = (
+    "Step it once per epoch, or give its arguments (such as `T_max` or `step_size`) in updates."
+)
+_TOO_SELDOM = (
+    "Call `scheduler.step()` after every update, or give the scheduler's arguments in epochs."
+)
 
 
 @dataclass
@@ -104,8 +108,10 @@ class Schedules(Check):
         if courses and is_unmoved and self.loop.epochs > 1 and self._rates() == self._first_rates:
             self._report(
                 courses[0],
-                f"was never stepped in {self.loop.epochs} epochs, so the rate never changed",
-                "Call `scheduler.step()` after each epoch or update, as its lengths are counted.",
+                f"was never stepped in {self.loop.epochs} epochs, so the learning rate never "
+                "changed",
+                "Call `scheduler.step()` after each epoch or after each update, whichever unit "
+                "the scheduler's arguments count.",
             )
 
     def _rates(self) -> list[float]:
@@ -160,7 +166,7 @@ class Schedules(Check):
             self._report(
                 course,
                 f"has been stepped {scheduler.last_epoch:g} times in {loop.steps} steps, and the "
-                f"rate has been next to zero ({rate:.1g}) since step {since} or earlier",
+                f"learning rate has been almost zero ({rate:.1g}) since step {since} or earlier",
                 _TOO_SELDOM if not course.peak else _TOO_OFTEN,
             )
         elif not course.is_seldom and min(moved, steps) >= _MIN_STEPS:
@@ -172,16 +178,23 @@ class Schedules(Check):
         scheduler, epoch = course.scheduler, int(pace * (self.loop.epoch_steps or 0))
         count, problem = int(scheduler.last_epoch + pace * (steps_left or 0)), None
         if type(scheduler) is kinds.CosineAnnealingLR and scheduler.T_max < _EARLY_END * count:
-            problem = f"the rate is lowest after {scheduler.T_max} of them, and then climbs again"
+            problem = (
+                f"the learning rate reaches its minimum after {scheduler.T_max} updates, and then "
+                "climbs again"
+            )
         elif isinstance(scheduler, kinds.ReduceLROnPlateau):
             if _rate(scheduler.optimizer) < course.peak and scheduler.patience < min(epoch, _STEEP):
-                problem = f"it lowers the rate after only {scheduler.patience} noisy batches"
+                problem = (
+                    f"it lowers the learning rate after only {scheduler.patience} noisy batches"
+                )
         elif type(scheduler) in _DECAYS and epoch > _MIN_STEPS and not course.foreseen:
             course.foreseen = (epoch,)
             end = epoch if steps_left is None else min(epoch, count)
             first, last = rates_at(scheduler, [0, end])
             if last * _STEEP < first:
-                problem = f"the rate falls from {first:.2g} to {last:.2g} within the first epoch"
+                problem = (
+                    f"the learning rate falls from {first:.2g} to {last:.2g} within the first epoch"
+                )
         if problem:
             self._report(course, f"is stepped at every update, so {problem}", _TOO_OFTEN)
 
@@ -199,9 +212,11 @@ class Schedules(Check):
             elif total and total > 4 * _MIN_STEPS:
                 half, before, end = rates_at(scheduler, [total // 2, int(0.98 * total) - 1, total])
                 if _STEEP * abs(end) < before and _STEEP * half > course.peak:
-                    problem = f"it is made for the run's {total} steps, and hardly gets started"
+                    problem = (
+                        f"its schedule is as long as the run's {total} steps, so it barely begins"
+                    )
         if problem:
-            self._report(course, f"is stepped once an epoch, but {problem}", _TOO_SELDOM)
+            self._report(course, f"is stepped once per epoch, but {problem}", _TOO_SELDOM)
 
     def _report(self, course: Course, problem: str, fix: str) -> None:
         message = f"The {type(course.scheduler).__name__} {problem}."

@@ -282,7 +282,7 @@ class StepLearner:
 
 def _obstacle(model: nn.Module) -> str | None:
     if any(map(is_sharded, parameters_and_buffers([model]))):
-        return "the model is sharded, so one process cannot run it alone."
+        return "the model is sharded, so one rank cannot run it alone."
     if any(getattr(module, "static_graph", None) is True for module in model.modules()):
         return "DDP's `static_graph` would count an extra pass as part of the step."
     return None

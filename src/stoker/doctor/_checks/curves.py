@@ -199,8 +199,8 @@ class LossCurve:
         return finding(
             "loss-spike",
             f"The loss jumped to {loss:.3g} at step {step}, from about {usual:.3g} just before.",
-            "Look at that step's batch for corrupt inputs or targets. If it is sound, lower the "
-            "learning rate or set `clip_norm`.",
+            "Look at that step's batch for corrupt inputs or targets. If the batch is fine, lower "
+            "the learning rate or set `clip_norm`.",
             "note" if self.few_examples and is_modest else "warning",
             step=step,
         )

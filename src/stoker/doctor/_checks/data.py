@@ -72,9 +72,9 @@ def bad_inputs(patient: TracedPatient) -> Finding | None:
     after = names[names.index(layer.function) + 1 :][:_NORM_WITHIN_CALLS]
     return finding(
         "bad-inputs",
-        f"The inputs run from {x.min():.3g} to {x.max():.3g}, and reach `{layer.name}` with an RMS "
-        f"of {layer.input_rms:.3g}. Layers are initialised for about 1.",
-        "Standardise each feature. Divide images by 255, and only once.",
+        f"The inputs range from {x.min():.3g} to {x.max():.3g}, and reach `{layer.name}` with an "
+        f"RMS of {layer.input_rms:.3g}. Layers are initialised for inputs with an RMS of about 1.",
+        "Standardise each feature. Divide images by 255 exactly once.",
         "note" if large and any(name.endswith("_norm") for name in after) else "warning",
     )
 
@@ -108,9 +108,10 @@ def sorted_labels(batches: Sequence[list[int]]) -> Finding | None:
         return None
     return finding(
         "unshuffled-data",
-        f"The training data is sorted by label: a batch holds {each:.1f} of {len(counts)} classes, "
-        f"and the label changes {changes} times in {len(labels)} examples, where shuffled data "
-        f"would give about {expected:.0f}. The model will forget each class as it meets the next.",
+        f"The training data is sorted by label: a batch holds {each:.1f} of {len(counts)} "
+        f"classes, and the label changes {changes} times in {len(labels)} examples, where "
+        f"shuffled data would give about {expected:.0f}. The model will forget each class as it "
+        "learns the next.",
         "Pass `shuffle=True` to the DataLoader, or shuffle the data beforehand.",
     )
 
@@ -133,9 +134,11 @@ def preprocessing_mismatch(patient: TracedPatient) -> Finding | None:
     )
     if _drifts(patient, train, valid):
         message += " Validation starts where training ends, so the data itself drifts."
-        fix = "If the model does badly on validation, predict changes in place of levels."
+        fix = (
+            "If the model does badly on validation, predict differences instead of absolute values."
+        )
         return finding("preprocessing-mismatch", message, fix, "note")
-    fix = "Scale and normalise both alike, with the training data's statistics."
+    fix = "Scale and normalise both in the same way, with the training data's statistics."
     return finding("preprocessing-mismatch", message, fix)
 
 
@@ -190,10 +193,11 @@ def _clipped(train: list[Tensor], valid: list[Tensor]) -> Finding | None:
         if piled > _PILED_SHARE and beyond > _BEYOND_SHARE:
             return finding(
                 "preprocessing-mismatch",
-                f"Training inputs are cut off at {bound:.3g}, where {piled:.0%} of their values "
+                f"Training inputs are clipped at {bound:.3g}, where {piled:.0%} of their values "
                 f"lie, but {beyond:.0%} of validation's values lie well beyond that, as far as "
                 f"{furthest:.3g}.",
-                "Normalise both alike, and last: a clamp or a colour jitter after it clips values.",
+                "Normalise both splits in the same way, as the last transform: a clamp or a "
+                "colour jitter after normalisation clips the values.",
             )
     return None
 

@@ -103,7 +103,7 @@ def can_fork(patient: TracedPatient) -> bool:
 def updater_to_fork(patient: TracedPatient) -> Updater:
     updater = updater_of(patient.algorithm)
     if updater is None or not can_fork(patient):
-        raise UncheckableError("trial runs need an algorithm that is one GradientDescent.")
+        raise UncheckableError("trial runs need an algorithm with exactly one GradientDescent.")
     return updater
 
 

@@ -23,7 +23,10 @@ _MIN_SEQUENCE_LENGTH, _MIN_SHIFTED_TARGETS = 3, 4
 
 def _open_trace(patient: TracedPatient) -> Trace:
     if isinstance(patient.model, torch.jit.ScriptModule):
-        raise UncheckableError("a scripted model cannot be seen into. Examine the plain one.")
+        raise UncheckableError(
+            "the doctor cannot see inside a TorchScript model. Examine the model before scripting "
+            "it."
+        )
     return patient.trace
 
 
@@ -55,7 +58,7 @@ def left_in_eval(patient: TracedPatient, trace: Trace, root: str) -> Finding | N
         return None
     off = [place for place, on in trace.dropouts if place in modes and not on]
     off += [name for name in modes if _minds_its_mode(patient.index.modules_by_name[name])]
-    effect = ". None of its layers minds that."
+    effect = ". None of its layers behaves differently in eval mode."
     if off:
         layers = listed([name or "forward" for name in dict.fromkeys(off)])
         effect = f": {layers} will act as at test time."
@@ -110,7 +113,7 @@ def batch_mixing(patient: TracedPatient) -> Finding | None:
         modules = patient.index.modules_by_name
         inner = [modules[name] for name in trace.training_modes if is_within(name, place)]
         if any(getattr(module, "batch_first", True) is False for module in inner):
-            fix = "It takes dimension 0 for time. Build it with `batch_first=True`."
+            fix = "This layer treats dimension 0 as time. Build it with `batch_first=True`."
         return finding(
             "batch-mixing",
             f"Examples affect each other, starting in {described(place)}: after "
@@ -163,8 +166,8 @@ def _place_dependence(
     place = reruns.first_place(patient, call, copies, copies, are_unequal)
     return finding(
         "batch-mixing",
-        f"An example's output depends on its place in the batch, starting in {described(place)}: "
-        f"{count} copies of one example got different outputs, in eval mode.",
+        "An example's output depends on its position in the batch, starting in "
+        f"{described(place)}: {count} copies of one example got different outputs, in eval mode.",
         "Positions are probably counted along the batch. With batch-first inputs, index the "
         "positional encoding by `x.size(1)`, and give it the shape (1, length, width).",
         "error",
@@ -220,9 +223,9 @@ def future_leak(patient: TracedPatient) -> Finding | None:
         return None
     return finding(
         "future-leak",
-        f"The model predicts each next position, but can see it: changing its input from "
-        f"position {cut} on changed earlier predictions, starting in "
-        f"{described(place)}. The loss will look superb, and generation will fail.",
+        "The model predicts each next position, but can see it: changing its input from position "
+        f"{cut} on changed earlier predictions, starting in {described(place)}. The loss will "
+        "look excellent, and generation will fail.",
         "Give attention a causal mask and take its softmax over the keys, pad convolutions "
         "on the left only, and use no bidirectional layer.",
         "error",

@@ -20,8 +20,8 @@ _EXCESS_OF_CHANCE, _MIN_EXCESS, _MAX_EXCESS = 1.5, 3, 10
 _SQUARED_ERROR_OVER_CHANCE, _SMALL_ERROR, _SMALL_ERROR_OVER_CHANCE = 50, 1.0, 2500
 _SHIFTS = ("add", "sub", "mul", "where", "setitem", "scatter", "scatter_add")
 _TARGET_FIX = (
-    "Number classes from 0 as `long` integers, give binary targets as floats from 0 to 1, and mark "
-    "only what should not count with the ignored value."
+    "Use class indices from 0, as `torch.long`. Give binary targets as floats from 0 to 1. Use "
+    "`ignore_index` only for targets that should not count."
 )
 
 
@@ -36,7 +36,7 @@ def bad_targets(patient: TracedPatient) -> Finding | None:
     last, text = trace.functions[-1].name if trace.functions else "", str(trace.error or "")
     about_type = last in LOSSES and re.search("(?i)type|long|float|target", text)
     if about_type or re.search("(?i)targets must be", text):
-        message = f"The loss refuses its targets: {text}"
+        message = f"The loss raised an error on its targets: {text}"
         return finding("bad-targets", message, _TARGET_FIX, "error")
     patient.trace  # noqa: B018 (It raises if the step failed before it came to its targets.)
     return None
@@ -57,9 +57,9 @@ def double_activation(patient: TracedPatient) -> Finding | None:
         return None
     kind, place, consumer = patient.trace.double_activations[0]
     if "nll_loss" in consumer:
-        problem, fix = "wants log-probabilities", "Use `log_softmax` in its place."
+        problem, fix = "expects log-probabilities", "Use `log_softmax` in its place."
     else:
-        problem = "wants raw scores, and squashes them again"
+        problem = "expects raw logits, and applies its own softmax or sigmoid"
         fix = f"Remove that {kind}, and apply it only where you need probabilities."
     message = (
         f"A {kind} in {described(place)} feeds {consumer}, which {problem}. The gradients are "
@@ -73,11 +73,11 @@ def loss_broadcast(patient: TracedPatient) -> Finding | None:
         return None
     function, prediction, target = patient.trace.broadcasts[0]
     message = (
-        f"`{function}` in the loss pairs a tensor of shape {tuple(prediction)} with one of "
-        f"shape {tuple(target)}. They broadcast, so each example is set against all the "
-        "others, and the best that the model can do is to predict their mean."
+        f"`{function}` in the loss pairs a tensor of shape {tuple(prediction)} with one of shape "
+        f"{tuple(target)}. They broadcast, so each prediction is compared with all targets, and "
+        "the best that the model can do is to predict their mean."
     )
-    fix = "Give both one shape, for example with `prediction.reshape(target.shape)`."
+    fix = "Give both the same shape, for example with `prediction.reshape(target.shape)`."
     return finding("loss-broadcast", message, fix, "error")
 
 
@@ -91,8 +91,8 @@ def initial_loss(patient: TracedPatient) -> Finding | None:
         if is_high and not _has_margin(patient.trace):
             return finding(
                 "initial-loss",
-                f"The cross-entropy starts at {loss:.3g}, where even odds on {classes} "
-                f"classes give {chance:.3g}. The model starts out confidently wrong.",
+                f"The cross-entropy starts at {loss:.3g}, where a uniform guess over {classes} "
+                f"classes gives {chance:.3g}. The model starts out confidently wrong.",
                 "Start the last layer with smaller weights (also an embedding that is tied to it), "
                 "and look for a factor on the logits.",
                 where=patient.trace.layers[-1].name if patient.trace.layers else None,
@@ -105,7 +105,8 @@ def initial_loss(patient: TracedPatient) -> Finding | None:
                 f"The squared error starts at {loss:.3g}, where guessing the targets' mean "
                 f"({target.float().mean():.3g}) gives {chance:.3g}. The outputs and the targets "
                 "are on different scales.",
-                "Standardise the targets, or give the last layer small weights and that bias.",
+                "Standardise the targets, or initialise the last layer with small weights and "
+                "with the targets' mean as its bias.",
             )
     return None
 

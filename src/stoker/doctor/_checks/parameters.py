@@ -54,8 +54,8 @@ def not_optimized(patient: TracedPatient) -> Finding | None:
         return finding(
             "not-optimized",
             f"{message}: the gradient is computed at each step and never used.",
-            "Give the optimizer `model.parameters()`. If this part is meant to stay fixed, say so "
-            "with `requires_grad_(False)`, which also saves time.",
+            "Give the optimizer `model.parameters()`. If this part is meant to stay fixed, freeze "
+            "it with `requires_grad_(False)`, which also saves time.",
             where=where,
         )
     question = "Was it built on another copy of the model?"
@@ -102,7 +102,7 @@ def unregistered_parameter(patient: TracedPatient) -> Iterator[Finding]:
         yield finding(
             "unregistered-parameter",
             f"{described(place)} makes {len(made)} new parameters while it runs, the first of "
-            f"shape {tuple(made[0].shape)}. No optimizer knows them, so they stay random.",
+            f"shape {tuple(made[0].shape)}. They are in no optimizer, so they stay random.",
             "Make the layer in `__init__`. If its size is not known there, use `nn.LazyLinear`.",
             "error",
             where=place,
@@ -160,7 +160,7 @@ def no_gradient(patient: TracedPatient) -> Iterator[Finding]:
         meant = _is_library_part(idle, patient) or _may_be_routed(where, patient)
         message = f"`{where}` was never used in the trial step, so {listed(idle)} got no gradient."
         if meant:
-            message += " That is as it should be if the model chooses its layers by batch."
+            message += " That is expected if the model uses different layers for different batches."
         fix = "Call it in `forward` (is another layer called twice?), or remove it."
         yield finding("no-gradient", message, fix, "note" if meant else "warning", where=where)
     all_zero = {name for name, gradient in trace.gradients.items() if gradient and not gradient.rms}
@@ -174,10 +174,10 @@ def no_gradient(patient: TracedPatient) -> Iterator[Finding]:
     ):
         function, place = step_calls[-1]
         message = (
-            f"The gradient of {listed(zero)} is exactly zero, and {described(place)} "
-            f"calls `{function}`, whose slope is zero everywhere."
+            f"The gradient of {listed(zero)} is exactly zero, and {described(place)} calls "
+            f"`{function}`, whose gradient is zero everywhere."
         )
-        fix = "Pass the gradient straight through: `x + (x.round() - x).detach()`."
+        fix = "Use a straight-through estimator: `x + (x.round() - x).detach()`."
         yield finding("no-gradient", message, fix, where=common_place(zero[::-1], names))
 
 

@@ -78,7 +78,7 @@ def not_learning(patient: TracedPatient, curve: LossCurve, step: int) -> Finding
     return finding(
         "not-learning",
         f"{course}, and the model does no better than guessing: on {data} data it scores "
-        f"{loss:.3g} with the right targets and {shuffled:.3g} with other examples'.",
+        f"{loss:.3g} with the right targets and {shuffled:.3g} with shuffled targets.",
         fix,
     )
 
@@ -158,9 +158,9 @@ def replica_drift(index: ModelIndex) -> Finding | None:
     first, rank, names = found
     return finding(
         "replica-drift",
-        f"Process {rank} holds other values of {listed(names)} than process {first}, so the "
-        "processes no longer train one model.",
-        "Change weights and learning rates alike on every process: look for code that "
+        f"Rank {rank} has different values of {listed(names)} than rank {first}, so the ranks no "
+        "longer train the same model.",
+        "Change weights and learning rates in the same way on every rank: look for code that "
         "depends on the rank, on random numbers, or on `main_process_only`.",
         "error",
         where=names[0],

@@ -63,8 +63,8 @@ def shared_examples(patient: TracedPatient) -> Finding | None:
 def _leak(examples: str) -> Finding:
     return finding(
         "validation-leak",
-        f"{examples} also occur in the training data, so the validation scores will flatter the "
-        "model.",
+        f"{examples} also occur in the training data, so the validation scores will be too "
+        "optimistic.",
         "Split the data once, before any copying or augmentation, and remove duplicates first. "
         "Check which data set the validation loader is given.",
     )
@@ -148,9 +148,12 @@ def duplicate_batches(patient: TracedPatient) -> Finding | None:
     streams = workers > 1 and isinstance(data.dataset, IterableDataset)
     fix = "Make sure that the sampler or the dataset moves on from one batch to the next."
     if streams:
-        fix = "Each worker reads the whole stream: give each its part, by `get_worker_info()`."
+        fix = (
+            "Each worker reads the whole stream: split it between the workers with "
+            "`get_worker_info()`."
+        )
     elif workers > 1:
-        fix = "Draw from the global generators, which are seeded for each worker."
+        fix = "Use the global random number generators, which are seeded for each worker."
     total = len(batches)
     is_frequent = repeats >= max(_MIN_REPEATS, total / _BATCHES_PER_REPEAT)
     if is_frequent and len(batches[0]) >= _MIN_BATCH_SIZE:

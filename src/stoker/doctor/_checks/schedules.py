@@ -22,7 +22,7 @@ _FROM_STEP_ALONE = (schedulers.LambdaLR, schedulers.OneCycleLR, schedulers.Cycli
 _CYCLES = (schedulers.CyclicLR, schedulers.CosineAnnealingWarmRestarts)
 _FIX = (
     "Count the schedule in the unit that it is stepped in: `GradientDescent(scheduler=...)` steps "
-    "at every update, so epochs × len(loader) times; `StepScheduler` steps once an epoch."
+    "at every update, so epochs × len(loader) times; `StepScheduler` steps once per epoch."
 )
 
 
@@ -46,19 +46,25 @@ def _judge(scheduler: Any, steps: int) -> str | None:
     if type(scheduler) is schedulers.OneCycleLR and scheduler.total_steps < steps:
         return f"it ends after {scheduler.total_steps}, and will raise an error there"
     if type(scheduler) is schedulers.CosineAnnealingLR and scheduler.T_max < _EARLY_END * steps:
-        return f"the rate reaches its lowest at step {scheduler.T_max}, and then climbs again"
+        return (
+            f"the learning rate reaches its minimum at step {scheduler.T_max}, and then climbs "
+            "again"
+        )
     points = sorted({(steps - 1) * index // _POINTS for index in range(_POINTS + 1)})
     *rates, beyond = rates_at(scheduler, [*points, steps + steps // 4 + 1])
     peak = max(rates)
     if min(rates) < _NEGATIVE_RATE * abs(peak):
         first = next(point for point, rate in zip(points, rates, strict=True) if rate < 0)
-        return f"the rate is below zero from about step {first}"
+        return f"the learning rate is negative from about step {first}"
     if rates == sorted(rates) and rates[0] < rates[-1] < beyond / _STILL_RISING:
-        return f"its warm-up lasts longer: the rate is only {peak:.2g} at the end, and still rising"
+        return (
+            f"its warm-up lasts longer than the run: the learning rate is only {peak:.2g} at the "
+            "end, and still rising"
+        )
     alive = [point for point, rate in zip(points, rates, strict=True) if rate > _ZERO_RATE * peak]
     last = max(alive, default=0)
     if last < _EARLY_END * steps and steps >= _MIN_STEPS and not isinstance(scheduler, _CYCLES):
-        return f"the rate is next to zero ({rates[-1]:.1g}) from about step {last + 1} on"
+        return f"the learning rate is almost zero ({rates[-1]:.1g}) from about step {last + 1} on"
     return None
 
 
@@ -71,7 +77,7 @@ def rates_at(scheduler: Any, points: list[int]) -> list[float]:
             return [_rate_when_told(scheduler, point) for point in points]
         if points[-1] > _MAX_STEPS:
             kind = type(scheduler).__name__
-            raise UncheckableError(f"a {kind} would take long to play through.")
+            raise UncheckableError(f"simulating a {kind} over the whole run would take too long.")
         rates, done = [], getattr(scheduler, "last_epoch", 0)
         for point in points:
             while done < point:

@@ -37,7 +37,7 @@ _TOO_HIGH_SHARE, _TOO_LOW_SHARE = 0.25, 0.06  # These are shares of the best rat
 def _updater(patient: TracedPatient) -> Updater:
     updater = updater_to_fork(patient)
     if not math.isfinite(sum(patient.trace.losses)) or not patient.trace.with_gradient:
-        raise UncheckableError("the first loss is not finite, or has no gradient.")
+        raise UncheckableError("the first loss is NaN or inf, or has no gradient.")
     return updater
 
 
@@ -64,8 +64,9 @@ def cannot_fit(patient: TracedPatient) -> Finding | None:
     end, start = min(tries, key=lambda pair: (math.isnan(pair[0]), pair[0]))
     return finding(
         "cannot-fit",
-        f"The model cannot learn {trees.count_examples(batch)} examples by heart: in {_FIT_STEPS} "
-        f"steps of Adam, at the best of three rates, the loss went from {start:.3g} to {end:.3g}.",
+        f"The model cannot overfit {trees.count_examples(batch)} examples: in {_FIT_STEPS} steps "
+        f"of Adam, at the best of three learning rates, the loss went from {start:.3g} to "
+        f"{end:.3g}.",
         "Check that the inputs reach the output, that the last activation can give the targets' "
         "range, and that the targets belong to the inputs.",
         "warning" if judged else "note",  # An unknown loss may have its floor there.

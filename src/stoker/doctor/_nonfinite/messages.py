@@ -19,7 +19,7 @@ _FIXES = {
     r"log(2|10|1p|it)?|xlogy": "Keep the argument above zero, as in x.clamp_min(1e-8).log(), or "
     "use a form that takes logits: log_softmax, logsigmoid, binary_cross_entropy_with_logits.",
     r"r?sqrt|pow": "Keep the base above zero, as in (x + 1e-8).sqrt(): a root is NaN below zero, "
-    "and infinitely steep at zero.",
+    "and its gradient is infinite at zero.",
     r"div|reciprocal": "Keep the divisor away from zero, as in x / y.clamp_min(1e-8).",
     r"exp(2|m1)?|sinh|cosh": "Clamp the exponent, or use logsumexp, softmax or softplus, which do "
     "not overflow.",
@@ -49,23 +49,23 @@ def found(fault: Fault, error: NonFiniteError) -> Finding:
             )
     message = " ".join(filter(None, [message, _examples(fault)]))
     if ranks.world_size() > 1:
-        message += f" This is in process {ranks.rank()}'s part of the batch."
+        message += f" This is in rank {ranks.rank()}'s shard of the batch."
     return Finding(_code(backward), "error", where or None, error.step, message, fix)
 
 
 def not_reproduced(error: NonFiniteError) -> Finding:
     reason = (
-        f"Process {ranks.rank()}'s part of the batch may not be the one at fault."
+        f"The cause may be in another rank's shard of the batch than rank {ranks.rank()}'s."
         if ranks.world_size() > 1
         else "It may depend on compiled code, a nondeterministic kernel, random numbers that are "
         "not torch's, or state that the model keeps outside its buffers."
     )
-    return _unexplained(error, f"An eager replay did not reproduce the non-finite value. {reason}")
+    return _unexplained(error, f"An eager replay did not reproduce the NaN or inf. {reason}")
 
 
 def replay_failed(error: NonFiniteError, failure: Exception) -> Finding:
     reason = f"{type(failure).__name__}: {failure}".splitlines()[0].rstrip(".")
-    return _unexplained(error, f"The step was not finite, and its replay failed ({reason}).")
+    return _unexplained(error, f"The step produced NaN or inf, and its replay failed ({reason}).")
 
 
 def _unexplained(error: NonFiniteError, message: str) -> Finding:
@@ -92,7 +92,7 @@ def _operation(origin: Origin) -> tuple[str | None, str, str]:
     if origin.mask:
         message += f" It was given the infinite values of {_mask(origin.mask)}."
         fix = (
-            "Check that no row is masked whole, as for an example that is all padding, and that "
+            "Check that no row is fully masked, as for an example that is all padding, and that "
             "masked values are not multiplied by zero. Or mask with torch.finfo(x.dtype).min."
         )
         return origin.place.module, message, fix
@@ -101,7 +101,7 @@ def _operation(origin: Origin) -> tuple[str | None, str, str]:
         message += f" Its arguments were finite, in {' and '.join(spans)}."
     fix = next((fix for ops, fix in _FIXES.items() if re.fullmatch(ops, origin.name)), _SHRINK)
     if origin.dtype == torch.float16 and origin.value != "NaN":
-        fix += " float16 ends at 65,504; precision='bf16' has float32's range."
+        fix += " The largest float16 is 65,504; precision='bf16' has float32's range."
     return origin.place.module, message, fix
 
 

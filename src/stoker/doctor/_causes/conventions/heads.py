@@ -32,11 +32,12 @@ def problem_type(patient: TracedPatient) -> Finding | None:
             message = (
                 f"With `num_labels={model.setting('num_labels')}` the model does regression, by "
                 f"squared error, but its labels are classes from {labels.min():g} to "
-                f"{labels.max():g}. Its output is no logit."
+                f"{labels.max():g}. Its output is not a logit."
             )
             fix = (
                 "Set `num_labels` to the number of classes (2 for a binary task), with integer "
-                "labels. If regression is meant, say `problem_type='regression'`, with floats."
+                "labels. If you do want regression, set `problem_type='regression'` and use float "
+                "labels."
             )
             is_meant = model.setting("problem_type") == "regression" and labels.is_floating_point()
             return finding("wrong-problem-type", message, fix, "note" if is_meant else "warning")
@@ -44,8 +45,11 @@ def problem_type(patient: TracedPatient) -> Finding | None:
             continue
         most = int(labels.sum(1).max())
         if one.function == "cross_entropy" and most > 1:
-            message = f"An example has up to {most} labels, but a softmax lets only one be likely."
-            fix = "Use a sigmoid's loss, as with `problem_type='multi_label_classification'`."
+            message = (
+                f"An example has up to {most} labels, but the softmax in `cross_entropy` assumes "
+                "one class per example."
+            )
+            fix = "Use `BCEWithLogitsLoss`, or set `problem_type='multi_label_classification'`."
             return finding("wrong-problem-type", message, fix)
         is_one_hot = labels.shape[1] > 1 and (labels.sum(1) == 1).all()
         if (
@@ -56,7 +60,7 @@ def problem_type(patient: TracedPatient) -> Finding | None:
         ):
             message = "Each example has one label, but as floats they get a multi-label loss."
             return finding(
-                "wrong-problem-type", message, "Give class numbers, as integers.", "note"
+                "wrong-problem-type", message, "Pass the labels as integer class indices.", "note"
             )
     return None
 
@@ -76,8 +80,8 @@ def untied_weights(patient: TracedPatient) -> Finding | None:
     return finding(
         "untied-weights",
         f"The config says `tie_word_embeddings=True`, but `{names[1]}` and `{names[0]}` have "
-        "separate weights, which will drift apart. Code that goes by the config, in loading, "
-        "resizing or export, ties them again and so drops one.",
+        "separate weights, which will drift apart. Loading, resizing or exporting the model ties "
+        "them again, which discards one of the two.",
         "Call `model.tie_weights()` after replacing either, and before building the optimizer. If "
         "they should differ, set `config.tie_word_embeddings = False`.",
         "note" if is_adapter else "warning",
@@ -116,8 +120,9 @@ def _frozen_head(patient: TracedPatient, model: LibraryModel) -> Finding | None:
         return None
     return finding(
         "frozen-new-weights",
-        f"The head `{name}` is frozen, but has never been trained: it is as the library made it. "
-        "The layers before it have to fit a random head, which an adapter's file will not hold.",
+        f"The head `{name}` is frozen, but has never been trained: it still has its random "
+        "initial weights. The layers before it have to fit this random head, and a saved adapter "
+        "will not include it.",
         "Unfreeze it. With PEFT, give the config its `task_type`, or name the head in "
         "`modules_to_save`.",
         where=name,

@@ -67,13 +67,13 @@ def end_token(patient: TracedPatient) -> Finding | None:
     token = " or ".join(map(str, ends))
     message = f"The end token ({token}) is never a target in {rows} sequences, "
     if hidden:
-        message += f"though {hidden} inputs hold it: it is hidden from the loss like padding."
+        message += f"though {hidden} inputs contain it: it is masked out of the loss like padding."
         fix = (
             "The pad token is probably the end token. Give padding an id of its own, or set the "
             "labels to -100 by `attention_mask` and not by id. Each text must end with the token."
         )
     else:
-        message += f"though {ragged} of them end before their row does."
+        message += f"though {ragged} of them are padded, so they were not truncated."
         fix = (
             "Append `eos_token_id` to each target text: many tokenizers do not. If another token "
             "ends the texts, name it in `generation_config.eos_token_id`."
@@ -119,7 +119,7 @@ def sequences_without_targets(patient: TracedPatient) -> Finding | None:
         "bad-targets",
         f"In {empty} of {total} sequences all labels are -100, so they teach nothing.",
         "Check how the answer is found: its tokens, or its marker's, may differ in context, and "
-        "truncation may cut it off. Count the prompt's tokens in place of searching for them.",
+        "truncation may cut it off. Count the prompt's tokens instead of searching for them.",
     )
 
 
@@ -133,7 +133,7 @@ def start_token(patient: TracedPatient) -> Iterator[Finding]:
         yield finding(
             "wrong-start-token",
             f"All {len(ids)} sequences of the batch begin with the start token ({start}) twice, "
-            "which a prompt at test time will not.",
+            "but a prompt at inference time will have it only once.",
             "A chat template adds it already. Tokenize its text with `add_special_tokens=False`.",
         )
     if not model.setting("is_encoder_decoder"):
@@ -151,8 +151,8 @@ def start_token(patient: TracedPatient) -> Iterator[Finding]:
         yield finding(
             "wrong-start-token",
             f"In training the decoder starts from token {used}, but `generate` will start it from "
-            f"{wanted}, which it has then never seen there.",
-            "Set `decoder_start_token_id` alike in `config` and `generation_config`. Pass only "
+            f"{wanted}, which the decoder has never seen in that position.",
+            "Set the same `decoder_start_token_id` in `config` and `generation_config`. Pass only "
             "`labels`, and the model makes the decoder's input from them.",
         )
     elif fed is None and labels is not None and (labels[:, 0] == used).all():

@@ -22,9 +22,9 @@ _TURNS = {
     "transposed": lambda x: x.mT,
     "flipped left to right": lambda x: x.flip(-1),
     "flipped upside down": lambda x: x.flip(-2),
-    "turned by 180 degrees": lambda x: x.flip(-1, -2),
-    "turned by 90 degrees": lambda x: x.mT.flip(-2),
-    "turned by 270 degrees": lambda x: x.mT.flip(-1),
+    "rotated by 180 degrees": lambda x: x.flip(-1, -2),
+    "rotated by 90 degrees": lambda x: x.mT.flip(-2),
+    "rotated by 270 degrees": lambda x: x.mT.flip(-1),
 }
 
 
@@ -68,9 +68,9 @@ def _augmented_apart(patient: TracedPatient, roles: Roles) -> Finding | None:
         return None
     return finding(
         "misaligned-targets",
-        f"The image and its target are augmented apart. Of {len(picks)} examples that were read "
-        f"twice, {apart} came back with the image flipped, turned or shifted in one way, and the "
-        "target in another way or not at all.",
+        f"The image and its target get different random augmentations. Of {len(picks)} examples "
+        f"that were read twice, {apart} came back with the image flipped, rotated or shifted in "
+        "one way, and the target in another way or not at all.",
         "Draw each random flip, crop or rotation once, and apply it to both, as "
         "`torchvision.transforms.v2` does when it is called on the pair.",
     )
@@ -91,8 +91,8 @@ def _turned(patient: TracedPatient, roles: Roles) -> Finding | None:
         return None
     return finding(
         "misaligned-targets",
-        f"The targets do not lie on their images: in {len(images)} examples they correlate with "
-        f"them by {own:.2f}, and by {best:.2f} once they are {name}.",
+        f"The targets are not aligned with their images: in {len(images)} examples they correlate "
+        f"with them by {own:.2f}, and by {best:.2f} once they are {name}.",
         "Give both the same axes and orientation. Pillow's sizes are (width, height), and an "
         "array's are (height, width).",
     )

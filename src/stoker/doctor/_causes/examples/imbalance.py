@@ -79,10 +79,11 @@ def _imbalance(patient: TracedPatient, evidence: Evidence, roles: Roles) -> Find
         "class-imbalance",
         f"The class {major} makes up {share:.0%} of the targets, and after {evidence.step} steps "
         "the model predicts next to nothing else, so its accuracy says little. Its mean recall "
-        f"over the classes is {before:.2f}, and {after:.2f} with each class's mean score taken "
-        "off.",
-        "Weigh the classes in the loss (`weight`, `pos_weight`), draw rare ones more often with a "
-        "`WeightedRandomSampler`, or lower the threshold. Judge by recall or average precision.",
+        f"over the classes is {before:.2f}, and {after:.2f} after subtracting each class's mean "
+        "score.",
+        "Weight the classes in the loss (`weight`, `pos_weight`), sample rare ones more often "
+        "with a `WeightedRandomSampler`, or lower the threshold. Judge by recall or average "
+        "precision.",
         "warning" if is_harm and _is_stuck(evidence) and not has_collapsed else "note",
     )
 

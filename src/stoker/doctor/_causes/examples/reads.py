@@ -38,7 +38,7 @@ def repeated_examples(patient: TracedPatient) -> Finding | None:
         return finding(
             "repeated-examples",
             f"The inputs are wiped out: every value of {len(x)} random examples is {x.min():g}.",
-            "Look for a cast of fractions to integers, a division in whole numbers, a clamp, or a "
+            "Look for a cast of fractions to integers, an integer division, a clamp, or a "
             "fallback that returns a blank when a file cannot be read.",
         )
     return finding(

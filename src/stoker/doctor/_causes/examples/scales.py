@@ -30,7 +30,7 @@ def uneven_features(patient: TracedPatient, evidence: Evidence) -> str | None:
         )
     ):
         return None
-    return f"the features that reach {described(found[0])} are far from standardised"
+    return f"the features that reach {described(found[0])} are far from zero mean and unit variance"
 
 
 def unscaled_features(patient: TracedPatient, evidence: Evidence) -> Finding | None:

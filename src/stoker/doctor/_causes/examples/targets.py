@@ -108,7 +108,7 @@ def unrelated_targets(patient: TracedPatient, evidence: Evidence) -> Finding | N
         return None
     detail = ". Nor does the model do better on new examples" if fresh else ""
     if passes.recent_loss(evidence) < (evidence.curve.start or 0) / 2 and epochs >= _MIN_EPOCHS:
-        detail += ". The loss can still fall, as a model learns examples by heart"
+        detail += ". The loss can still fall, because a model can memorise examples"
     return _unrelated("training", seen, detail)
 
 
@@ -187,11 +187,11 @@ def target_leak(patient: TracedPatient) -> Finding | None:
     place = torch.unravel_index(torch.tensor(column), roles.inputs(patient.batch).shape[1:])
     return finding(
         "target-leak",
-        f"The input holds the target: in all of {rows} examples, "
-        f"`input[:, {', '.join(str(int(i)) for i in place)}]` is the target, up to its scale. The "
-        "scores will be superb, and the model useless where that value is not known.",
-        "Drop the target's column from the features. End a window of a series before the value "
-        "that it predicts.",
+        f"The input holds the target: in all of {rows} examples, `input[:, "
+        f"{', '.join(str(int(i)) for i in place)}]` is the target, up to its scale. The scores "
+        "will look excellent, and the model useless where that value is not known.",
+        "Drop the target's column from the features. For a time series, end the input window "
+        "before the value to be predicted.",
     )
 
 

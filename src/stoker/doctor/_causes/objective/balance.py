@@ -136,11 +136,12 @@ def unbalanced_loss(patient: TracedPatient, evidence: Evidence) -> Finding | Non
         result = f"it was still {after:.3g}, as a collapse is slow to undo"
     return finding(
         "unbalanced-loss",
-        f"One term of the loss outweighs another: {winner} {state}. Meanwhile {starved} has learnt "
-        f"nothing: it is {before:.3g} with the right targets, and {shuffled:.3g} with other "
-        f"examples'. After {_TRIAL_STEPS} trial steps with {change}, {result}.",
+        f"One term of the loss outweighs another: {winner} {state}. Meanwhile {starved} has "
+        f"learnt nothing: it is {before:.3g} with the right targets, and {shuffled:.3g} with "
+        f"shuffled targets. After {_TRIAL_STEPS} trial steps with {change}, {result}.",
         "Lower or anneal the first term's weight, or standardise its targets. In a VAE, sum the "
-        "reconstruction error over the pixels, as the KL term is summed over the code.",
+        "reconstruction error over the pixels, as the KL term is summed over the latent "
+        "dimensions.",
     )
 
 

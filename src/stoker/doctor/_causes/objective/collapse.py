@@ -50,7 +50,7 @@ def collapsed_outputs(patient: TracedPatient, evidence: Evidence) -> Finding | N
         f"The outputs have collapsed: scaled to length 1, they lie {spread:.2g} from their mean. "
         f"The loss rewards that: it began at {start:.3g}, is now {own:.3g}, and is {first:.3g} if "
         "all examples get the same random output.",
-        "With a triplet loss, average over all or the semi-hard negatives in place of the hardest. "
+        "With a triplet loss, average over all or the semi-hard negatives instead of the hardest. "
         "With a loss that only pulls views together, add negatives or a variance term, or detach "
         "one view and give the other a predictor.",
     )

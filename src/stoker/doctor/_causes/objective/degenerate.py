@@ -23,7 +23,7 @@ _FLAT_FIX = (
 )
 _FLAT_MODEL_FIX = (
     "Look for outputs that start in a flat part of a last ReLU, clamp or sigmoid, and for a mask "
-    "or a zero that hides all inputs from the model."
+    "or a factor of zero that hides all inputs from the model."
 )
 
 
@@ -46,7 +46,7 @@ def degenerate_loss(patient: TracedPatient) -> Finding | None:
     )
     fix = _FLAT_FIX
     if any(map(_responds, reading.losses_of(trace))):
-        message += " The loss does respond to other outputs of the last layers."
+        message += " The loss does change when the last layers' outputs are given other values."
         fix = _FLAT_MODEL_FIX
     return finding("degenerate-loss", message, fix, "warning" if others else "note")
 

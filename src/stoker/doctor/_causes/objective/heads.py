@@ -108,8 +108,8 @@ def _unreached(target: Tensor, low: float, high: float) -> str | None:
     if not (share >= _UNREACHED_SHARE and error > _UNREACHED_ERROR * float(target.var()) > 0):
         return None
     return (
-        f"The targets run from {target.min():.3g} to {target.max():.3g}, and {share:.0%} of them "
-        f"are out of reach: the mean squared error cannot fall below {error:.3g}."
+        f"The targets range from {target.min():.3g} to {target.max():.3g}, and {share:.0%} of "
+        f"them are out of reach: the mean squared error cannot fall below {error:.3g}."
     )
 
 
@@ -146,7 +146,7 @@ def _reach(prediction: Node, enough: float = math.inf) -> tuple[float, float] | 
 def _describe(last: Node, loss: str, low: float, high: float) -> str:
     steps = [f"`{x.name}`" for x in last.ancestry() if x.call and x.name not in VIEWS]
     return (
-        f"After {', '.join(dict.fromkeys(steps[-4:]))}, what reaches `{loss}` can only run from "
+        f"After {', '.join(dict.fromkeys(steps[-4:]))}, what reaches `{loss}` can only range from "
         f"{low:.3g} to {high:.3g}, whatever the weights are."
     )
 

@@ -38,7 +38,7 @@ def _undecided(node: Node) -> tuple[str, str] | None:
         if scores.shape.numel() != node.shape.numel():
             return None
         fix = "With a single score for each example, predict with a threshold: `logits > 0`."
-        return f"`{node.name}` chooses among one score, so it always gives class 0", fix
+        return f"`{node.name}` runs over a dimension of size 1, so it always returns class 0", fix
     squash = before_views(scores, _COPIES)
     if node.name not in _THRESHOLDS or squash.name not in _SQUASHES or len(node.inputs) > 1:
         return None
@@ -53,7 +53,7 @@ def _undecided(node: Node) -> tuple[str, str] | None:
     return (
         f"{cut} after `{squash.name}` gives {answers.flatten()[0].item()} for every element, both "
         "for very high and for very low outputs",
-        "Cut probabilities at 0.5, or logits at 0, and apply the activation only once.",
+        "Threshold probabilities at 0.5, or logits at 0, and apply the activation only once.",
     )
 
 
@@ -64,15 +64,15 @@ def _never_equal(node: Node) -> tuple[str, str] | None:
     if is_outer(prediction.shape, target.shape) and prediction.name not in ("unsqueeze", "getitem"):
         return (
             f"`==` pairs predictions of shape {tuple(prediction.shape)} with targets of shape "
-            f"{tuple(target.shape)}, so each is set against all the others",
-            "Give both one shape, for example with `prediction.reshape(target.shape)`.",
+            f"{tuple(target.shape)}, so each prediction is compared with all targets",
+            "Give both the same shape, for example with `prediction.reshape(target.shape)`.",
         )
     last = before_views(prediction, _COPIES)
     is_raw = last.name in ("sigmoid", *SOFTMAXES) or reading.is_linear(last)
     if is_raw and target.numel() > 1:
         return (
-            f"it tests the output of `{last.name}` for equality with the targets, which a real "
-            "number almost never meets",
+            f"it tests the output of `{last.name}` for equality with the targets, and a "
+            "continuous output is almost never exactly equal",
             "Turn the outputs into classes first, with `argmax` or a threshold.",
         )
     return None

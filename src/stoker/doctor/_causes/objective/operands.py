@@ -40,7 +40,10 @@ def _complaints(loss: Node, batch: object, *, squashed: bool) -> Complaints:
         signs = loss.constants[-1] if loss.constants else None
         is_binary = signs is not None and signs.ndim <= 2 and ((signs == 0) | (signs == 1)).all()
         if signs is not None and is_binary and (share := (signs == 0).float().mean()) > 0:
-            complaint = f"wants targets of -1 and 1, but {share:.0%} are 0, and push nothing apart"
+            complaint = (
+                f"expects targets of -1 and 1, but {share:.0%} are 0, so those pairs are never "
+                "pushed apart"
+            )
             yield complaint, "Give it `2 * labels - 1`."
     elif isinstance(scores, Tensor):
         if isinstance(target, Node) and is_given(scores, batch):
@@ -70,11 +73,13 @@ def _classes(scores: Node, target: object, batch: object) -> Complaints:
             complaint = "gets one score for each example, so its softmax runs over the batch"
             yield complaint, "Use `BCEWithLogitsLoss` for two classes, and `MSELoss` for values."
         elif (axes := normalised_axes(target)) and 1 not in axes:
-            complaint = f"takes dimension 1 for the classes, but the targets use {axes[-1]}"
+            complaint = f"expects the classes in dimension 1, but the targets use {axes[-1]}"
             yield complaint, "Move the classes of both to dimension 1, with `movedim`."
         elif (several := (target.sum(1) > 1.5).float().mean()) > _MANY:
-            complaint = f"makes the classes compete, but {several:.0%} of the targets name several"
-            yield complaint, "For several labels an example, use `BCEWithLogitsLoss`."
+            complaint = (
+                f"assumes one class per example, but {several:.0%} of the targets have several"
+            )
+            yield complaint, "For multi-label targets, use `BCEWithLogitsLoss`."
 
 
 def _class_axis(scores: Node) -> Complaints:
@@ -105,10 +110,10 @@ def _log_probabilities(scores: Node, axis: int) -> Complaints:
     values = scores.evaluate({})
     axes, fix = normalised_axes(values.exp()), f"Give it `log_softmax(dim={axis})` of the scores."
     if axes and axis not in axes:
-        yield f"takes dimension {axis} for the classes, but the softmax runs over {axes[0]}", fix
+        yield f"expects the classes in dimension {axis}, but the softmax runs over {axes[0]}", fix
     elif not axes and (values > _ROUNDING).any():
         kind = "probabilities" if values.min() >= 0 and values.max() <= 1 else "raw scores"
-        yield f"wants log-probabilities and gets {kind}, so it can fall below zero", fix
+        yield f"expects log-probabilities and gets {kind}, so the loss can fall below zero", fix
 
 
 def _is_log_softmax(node: Node, axis: int) -> bool:
@@ -128,12 +133,12 @@ def _divergence(loss: Node, *operands: Node | Tensor) -> Complaints:
     scores, target = (x.evaluate({}) if isinstance(x, Node) else x.detach() for x in operands)
     is_log = loss.argument(5, "log_target", False)
     if (scores > _ROUNDING).any():
-        yield "wants log-probabilities as its first argument, and gets positive values", _KL_FIX
+        yield "expects log-probabilities as its first argument, and gets positive values", _KL_FIX
     elif (target > _ROUNDING).any() if is_log else (target < 0).any():
         wanted, sign = (
             ("log-probabilities", "positive") if is_log else ("probabilities", "negative")
         )
-        yield f"wants {wanted} as its second argument, and gets {sign} values", _KL_FIX
+        yield f"expects {wanted} as its second argument, and gets {sign} values", _KL_FIX
     elif scores.ndim > 1 and scores.shape == target.shape:
         own, others = map(normalised_axes, (scores.exp(), target.exp() if is_log else target))
         if own and others and not set(own) & set(others):
@@ -163,4 +168,7 @@ def _alignments(loss: Node) -> Complaints:
         )
     elif any(blank in row for row in rows):
         complaint = f"uses class {blank} as its blank, but that class is also among the labels"
-        yield complaint, "Keep a class for the blank alone, and the padding out of the lengths."
+        yield (
+            complaint,
+            "Reserve a class for the blank, and do not count padding in the target lengths.",
+        )

@@ -69,10 +69,10 @@ def _against_targets(loss: Node, term: Term, batch: object) -> Iterator[Problem]
         yes = score(torch.full_like(right, _SURE))
         if yes <= ideal < other - _CLEARLY * abs(other):
             yield Problem(
-                f"The loss is {yes:.3g} for saying yes to everything and {ideal:.3g} for the right "
-                "answer, so nothing teaches the model to say no.",
-                "Add the term for the negative targets, or normalise with `log_softmax`. "
-                "A hinge wants labels of -1 and 1.",
+                f"The loss is {yes:.3g} when every output is positive and {ideal:.3g} for the "
+                "right answer, so nothing penalises false positives.",
+                "Add the term for the negative targets, or normalise with `log_softmax`. A hinge "
+                "loss expects labels of -1 and 1.",
                 node,
             )
     else:

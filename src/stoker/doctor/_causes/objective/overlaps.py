@@ -47,7 +47,7 @@ def _judge(ratio: Node, odds: Node, is_high: Tensor, top: float) -> Iterator[Pro
         yield Problem(
             f"The loss takes the overlap of probabilities with masks that hold 0 and {top:.3g}, "
             f"not 0 and 1, so it no longer weighs hits against mistakes.{measured}",
-            "Give masks as 0 and 1: divide an image's 0 and 255 by 255, and only once.",
+            "Use masks of 0 and 1. If a mask image holds 0 and 255, divide it by 255 exactly once.",
             last,
         )
     elif reading.is_linear(last) and overlap and not is_high.all():

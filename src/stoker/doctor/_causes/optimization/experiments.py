@@ -83,8 +83,9 @@ def _restore_rate(evidence: Evidence, trials: Trials) -> Finding | None:
         "bad-schedule",
         f"The learning rate has fallen from {peak:.2g} to next to nothing, soon after step {step}. "
         + trials.describe(f"at {trials.rate:.2g}", f"at {peak:.2g}", outcome),
-        "Let the rate fall later. Check that a schedule which counts epochs is not stepped at each "
-        "batch, and that one which waits for a plateau has the right `mode` and enough patience.",
+        "Decay the learning rate later. Check that a schedule which counts epochs is not stepped "
+        "at each batch, and that one which waits for a plateau has the right `mode` and enough "
+        "patience.",
     )
 
 
@@ -111,13 +112,13 @@ def _thaw(patient: TracedPatient, weights: dict[str, Tensor], trials: Trials) ->
     if not trials.wins(outcome, _THAWED_GAIN):
         return None
     if layers := frozen.never_trained(patient, weights):
-        seen = f"The frozen weights of {listed(layers)} are still as a random initialisation left"
-        seen += " them, so they were never trained or loaded."
+        seen = f"The frozen weights of {listed(layers)} still look randomly initialised,"
+        seen += " so they were never trained or loaded."
         fix = "Load the pretrained weights and check for missing keys, or do not freeze them."
     else:
         seen = f"{int(100 * _share_frozen(patient, weights))}% of the model's weights are frozen "
         seen += f"({listed(list(weights))}), and the rest cannot learn the task."
-        fix = "Freeze less, and give what you unfreeze to the optimizer."
+        fix = "Freeze fewer layers, and add the unfrozen parameters to the optimizer."
     # If a frozen part gives the targets, training it lowers the loss without any learning.
     has_given_targets = bool(supervised(patient.forward_trace, patient.batch))
     return finding(
@@ -139,7 +140,9 @@ def _judge_rate(
     # Nearly any converged run gains a little from a lower rate.
     if found.code == "lr-too-high" and has_learnt and not symptoms.diverging(patient, evidence):
         message = found.message.replace("is too high", "could now be lower")
-        return finding(found.code, message, "Let the rate fall towards the end.", "note")
+        return finding(
+            found.code, message, "Decay the learning rate towards the end of training.", "note"
+        )
     if found.code == "lr-too-low" and _began_untrained(patient, evidence):
         seen = "All norm weights began at 1, so no pretrained weights had been loaded."
         fix = "To fine-tune, build the model with `from_pretrained`, and not from its config."

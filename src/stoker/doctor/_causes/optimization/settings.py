@@ -44,8 +44,10 @@ def suspects(patient: TracedPatient, updater: Updater, rate: float) -> list[Susp
         trained = [p for p in group["params"] if p.requires_grad]
         if trained and float(group["lr"]) < _IDLE_RATE * highest:
             names = listed([patient.index.parameter_names.get(p, "a tensor") for p in trained], 2)
-            own = f"a rate of {float(group['lr']):.2g} for the group of {names}"
-            found.append(Suspect(place, "lr", rate, own, f"a rate of {rate:.2g} for that group"))
+            own = f"a learning rate of {float(group['lr']):.2g} for the group of {names}"
+            found.append(
+                Suspect(place, "lr", rate, own, f"a learning rate of {rate:.2g} for that group")
+            )
     if (clip := updater.clip_norm) and clip < _TIGHT_CLIP * (norm := _gradient_norm(patient)):
         own = f"`clip_norm={clip!r}` on a gradient of norm {norm:.2g}"
         found.append(Suspect(None, "clip_norm", None, own, "no clipping"))

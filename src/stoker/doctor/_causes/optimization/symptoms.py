@@ -83,7 +83,10 @@ def large_steps(patient: TracedPatient, evidence: Evidence) -> str | None:
         names = [name for p, name in patient.index.parameter_names.items() if p.ndim > 1]
         sizes = [size for name in names if (size := evidence.initial.get(name, (0, 0))[1])]
         if sizes and evidence.rates.peak > _LARGE_RATE * statistics.median(sizes):
-            return f"the rate of {evidence.rates.peak:.2g} is about as large as the first weights"
+            return (
+                f"the learning rate of {evidence.rates.peak:.2g} is about as large as the initial "
+                "weights"
+            )
     return None
 
 

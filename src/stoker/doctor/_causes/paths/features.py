@@ -42,8 +42,8 @@ def target_in_series(patient: TracedPatient) -> Finding | None:
         "target-leak",
         f"The model is given what it should predict: its input of shape {tuple(series.shape)} ends "
         f"with all {target.shape[1]} steps of the target, and the last of them reaches the output.",
-        "End the window before the target. Give a decoder the targets one step late, or the same "
-        "placeholders as at test time.",
+        "End the window before the target. Give a decoder the targets shifted by one step, or the "
+        "same placeholders as at test time.",
     )
 
 

@@ -53,8 +53,8 @@ def order_ignored(patient: TracedPatient) -> Finding | None:
         if _is_blind_to_order(patient, found):
             message = (
                 "The model cannot tell positions apart: reordering a sequence only reorders its "
-                f"outputs. Yet {conflicts} repeated tokens in this batch have another target than "
-                "an equal token of their sequence."
+                f"outputs. Yet {conflicts} repeated tokens in this batch have a different target "
+                "than the same token elsewhere in their sequence."
             )
             return finding("order-ignored", message, _POSITIONS_FIX)
     return None

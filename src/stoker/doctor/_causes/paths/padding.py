@@ -40,7 +40,8 @@ def padding_leak(patient: TracedPatient) -> Finding | None:
             "padding-leak",
             f"`attention_mask` is 0 for all {int(found.real.sum())} real tokens of the batch, so "
             "attention sees only the padding.",
-            "Invert it. In this library 1 keeps a token, unlike in PyTorch's `key_padding_mask`.",
+            "Invert it. In Hugging Face models, 1 marks a real token, which is the opposite of "
+            "PyTorch's `key_padding_mask`.",
             "error",
         )
     is_left = not found.real[:, 0].all()

@@ -87,7 +87,10 @@ def _constant_output(patient: TracedPatient, call: ModuleCall) -> Finding | None
     module = patient.index.modules_by_name.get(place)
     fix = "Look for a softmax or a norm over a dimension of size 1, or a mean right after a norm."
     if isinstance(module, nn.LayerNorm) and tuple(module.normalized_shape) == (1,):
-        fix = "A LayerNorm of width 1 gives only its bias. Remove it, or put it before the head."
+        fix = (
+            "A LayerNorm over a single feature always outputs its bias. Remove it, or put it "
+            "before the head."
+        )
     elif isinstance(module, nn.Softmax | nn.LogSoftmax):
         fix = "A softmax over one value is always 1. Check its `dim`; one logit needs a sigmoid."
     elif (found := sequences_of(patient, call)) and found.is_padded:
@@ -152,8 +155,8 @@ def _ignored_argument(patient: TracedPatient, trace: Trace, call: ModuleCall) ->
             return finding(
                 "input-ignored",
                 f"The model's {name}, of shape {tuple(tensor.shape)}, cannot reach its output: "
-                "when each example got another's, the output stayed exactly the same.",
-                "Look in `forward` for a variable that is overwritten or used twice in its place, "
+                "when it was swapped between examples, the output stayed exactly the same.",
+                "Look in `forward` for a variable that is overwritten or is used instead of it, "
                 "or a result that is dropped. If the model does not need it, do not pass it.",
             )
     return None
@@ -201,7 +204,7 @@ def _idle_recurrence(patient: TracedPatient, trace: Trace) -> Finding | None:
             continue
         if name.endswith("_reverse"):
             message = f"`{name}` gets no gradient: the backward direction is read after one step."
-            fix = "Join the two final states, `h_n[-2]` and `h_n[-1]`, in place of `output[:, -1]`."
+            fix = "Join the two final states, `h_n[-2]` and `h_n[-1]`, instead of `output[:, -1]`."
             return finding("input-ignored", message, fix, "note", where=layer_of(name))
         module = patient.index.modules_by_name.get(owner(name))
         runs = sum(layer.name == layer_of(name) for layer in trace.layers)
@@ -214,7 +217,8 @@ def _idle_recurrence(patient: TracedPatient, trace: Trace) -> Finding | None:
             f"`{name}` gets a gradient of exactly zero: only the layer's first step counts, so it "
             "carries nothing from one position to the next.",
             "Read its output at the last position, not the first. Check that its input has time "
-            "on the axis that `batch_first` says, and that a loop passes the state on.",
+            "on the axis that `batch_first` says, and that a loop over time steps passes the "
+            "hidden state on.",
             where=layer_of(name),
         )
     return None

@@ -126,8 +126,8 @@ def _misaligned(offset: int, share: float) -> Finding:
     return finding(
         "target-leak",
         f"The model is given what it should predict: {share:.0%} of the targets are its input at "
-        f"{'the position before' if offset else 'the same position'}. It only has to copy them, so "
-        "the loss will look superb, and generation will fail.",
+        f"{'the position before' if offset else 'the same position'}. It only has to copy them, "
+        "so the loss will look excellent, and generation will fail.",
         "Give a decoder `tokens[:, :-1]`, and compare its output with `tokens[:, 1:]`. For a "
         "masked language model, replace the chosen inputs, and keep a copy as the labels.",
         "error",

@@ -65,8 +65,8 @@ def mode_gap(patient: TracedPatient, evidence: Evidence) -> Finding | None:
         return finding(
             "mode-gap",
             f"{seen} A cross-entropy is never negative, so eval mode computes something else.",
-            "Use one loss in both modes. `nll_loss` wants the output of `log_softmax`; raw scores "
-            "go to `cross_entropy`.",
+            "Use one loss in both modes. `nll_loss` expects the output of `log_softmax`; raw "
+            "scores go to `cross_entropy`.",
         )
     if 0 <= evaluated < _FAR_BELOW * trained:
         fix = "Unless a margin, a penalty or dropout explains it, check how each is averaged."
@@ -81,7 +81,7 @@ def mode_gap(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     if len(batches) > _SCORED:
         worst = (losses[0] - losses[1]).argsort()[:_SCORED]
         batches, (trained, evaluated) = [batches[i] for i in worst], losses[:, worst].mean(1)
-        seen += f" The {_SCORED} that suffer most have {evaluated:.3g}."
+        seen += f" The {_SCORED} worst batches have {evaluated:.3g}."
     limit = evaluated - _CLOSED * (evaluated - trained)
 
     def switched(modules: Sequence[nn.Module]) -> float:
@@ -103,20 +103,23 @@ def mode_gap(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     name = patient.index.module_names.get(suspects[0])
     # An evaluator that asks `model.training` cannot be told from the model's own `forward`.
     place = "the `training` flag of the model itself" if name == "" else described(name)
-    seen += f" With only {place} as in training, the loss is {mended:.3g}."
+    seen += f" With only {place} in training mode, the loss is {mended:.3g}."
     if by_norms:
         return _statistics(patient, evidence, batches, limit, seen, suspects[0])
     if _is_teacher_forced(patient, evidence, batches[0]):
         if not (is_wide and passes.is_late(evidence)):
             return None  # A model's own predictions are a worse guide, above all early on.
-        seen += " In training the model is given its targets, and it does not manage without them."
+        seen += (
+            " In training the model is given its targets (teacher forcing), and it fails without "
+            "them."
+        )
     return finding(
         "mode-gap",
         seen,
-        "Compare what that code, and the evaluator, do with and without `training`. Both must give "
-        "outputs and targets of one scale and meaning, and dropout by hand must divide by the "
-        "share that it keeps. Test-time augmentation must use only changes that training has, on "
-        "the same axes.",
+        "Compare what that code, and the evaluator, do with and without `training`. Both must "
+        "give outputs and targets of one scale and meaning, and a hand-written dropout must "
+        "divide by its keep probability. Test-time augmentation must use only changes that "
+        "training has, on the same axes.",
         where=name,
     )
 
@@ -180,7 +183,10 @@ def _statistics(
             f"The layer runs {len(calls) // len(others)} times in a step, and keeps one set of "
             "statistics for inputs that differ."
         )
-        fix = "Give each stream a BatchNorm of its own, or join the streams into one batch."
+        fix = (
+            "Use a separate BatchNorm for each kind of input, or concatenate the inputs into one "
+            "batch."
+        )
     elif not mended < limit:
         cause = "The model relies on each batch's own statistics."
         fix = "Use larger, well shuffled batches, or `GroupNorm` or `LayerNorm`."
@@ -192,8 +198,8 @@ def _statistics(
         cause = f"BatchNorm's running statistics, at a momentum of {layer.momentum}, do not fit."
         fix = (
             "PyTorch's `momentum` is the weight of the new batch, so Keras's 0.99 is 0.01 and the "
-            "default is 0.1. Use that, lower the rate at the end, or recompute the statistics with "
-            "`torch.optim.swa_utils.update_bn`."
+            "default is 0.1. Use the default, lower the learning rate at the end, or recompute "
+            "the statistics with `torch.optim.swa_utils.update_bn`."
         )
     return finding("mode-gap", f"{seen} {cause}", fix, where=name)
 

@@ -90,7 +90,7 @@ def _repairs(seen: Tensor, held: Tensor, *, moves: bool) -> Iterator[Repair]:
         is_off |= (mean - own_mean).abs() > _MEAN_SHIFT * std
         if (is_off & varies).any():
             scale = functools.partial(_affine, ratio, mean - ratio * own_mean)
-            yield f"given training's mean and standard deviation, {how}", scale
+            yield f"rescaled to the training data's mean and standard deviation, {how}", scale
     if not moves:
         return
     skews = [float(((x - x.mean()) / x.std()).pow(3).mean()) for x in (seen, held)]
@@ -166,9 +166,9 @@ def label_mismatch(patient: TracedPatient, evidence: Evidence) -> Finding | None
     shown = ", ".join(f"{label} to {other}" for label, other in list(moves.items())[:6])
     return finding(
         "label-mismatch",
-        f"Validation numbers its classes differently from training. Renumbering {len(moves)} of "
-        f"them ({shown}) lifts the accuracy from {before:.2f} to {after:.2f}; it is {trained:.2f} "
-        "on training data.",
+        "The validation data uses different class indices than the training data. Renumbering "
+        f"{len(moves)} of them ({shown}) lifts the accuracy from {before:.2f} to {after:.2f}; it "
+        f"is {trained:.2f} on training data.",
         "Build one mapping from names to numbers, and use it for both splits. `ImageFolder` "
         "numbers the folders that it finds, so a missing one shifts all after it.",
     )

@@ -44,7 +44,8 @@ def stale_weights(patient: TracedPatient, evidence: Evidence) -> Finding | None:
     return finding(
         "stale-weights",
         f"`{key}` is still {logged:.3g}, but the weights that are trained score {own:.3g} on the "
-        "validation data. So other weights are scored, which are still close to the initial ones.",
+        "validation data. So other weights are scored, which are still close to the initial "
+        "weights.",
         "Score the model that is trained, not an earlier copy. For a moving average, choose a "
         f"decay whose memory, 1 / (1 - decay), is far below the run's {evidence.step} steps.",
     )
