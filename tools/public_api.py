@@ -25,14 +25,18 @@ class PublicApi(griffe.Extension):
             for part in parts_of(thing):
                 rewrite_annotations(part, homes)
         layouts = [(cls, public_bases(cls, homes), public_members(cls, homes)) for cls in classes]
-        parse_docstrings([*homes, *(part for *_, members in layouts for part in members.values())])
+        methods = [member for *_, members in layouts for member in members.values()]
+        faults = parse_docstrings([*homes, *methods])
 
         for cls, bases, members in layouts:
             cls.bases, cls.members = bases, members
-            for member in members.values():
-                member.parent = cls
+            for position, member in enumerate(members.values(), start=1):
+                member.parent, member.lineno = cls, position  # They are listed by line number.
         for thing, module in homes.items():
             module.members[thing.name], thing.parent = thing, module
+        if faults:
+            # Griffe only logs them, and Zensical's strict mode does not read that log.
+            raise ValueError("\n".join(["Fix these docstrings:", *faults]))
 
 
 def find_homes(pkg):
@@ -77,7 +81,8 @@ def public_bases(cls, homes):
             bases[str(base)] = public_form(base, cls, homes)
         elif found.is_class:
             bases |= {str(each): each for each in public_bases(found, homes)}
-    return list(bases.values())
+    implied = {each.name for base in cls.mro() if base in homes for each in base.mro()}
+    return [base for name, base in bases.items() if name not in {*implied, "ABC", "abc.ABC"}]
 
 
 def public_members(cls, homes):
@@ -102,6 +107,8 @@ def rewrite_annotations(thing, homes):
         thing.returns = public_form(thing.returns, thing, homes)
         for parameter in thing.parameters:
             parameter.annotation = public_form(parameter.annotation, thing, homes)
+            if parameter.kind.value.startswith("variadic"):
+                parameter.default = None  # Griffe gives `**options` the default `{}`.
     elif thing.is_attribute:
         thing.annotation = public_form(thing.annotation, thing, homes)
 
@@ -132,11 +139,11 @@ def public_form(expression, scope, homes):
         return griffe.ExprName(found.name, homes[found])
     if found.is_attribute and not isinstance(found.value, griffe.ExprCall):  # It is no TypeVar.
         return public_form(found.value, scope, homes)
-    return found.name
+    return "Log | StoredRun" if found.name == "History" else found.name
 
 
 def parse_docstrings(things):
-    """Griffe only logs a faulty docstring, and Zensical's strict mode does not read that log."""
+    """Parse each docstring, and return Griffe's warnings."""
     log = BufferingHandler(capacity=10_000)
     log.setLevel(logging.WARNING)
     logging.root.addHandler(log)
@@ -146,7 +153,4 @@ def parse_docstrings(things):
                 _ = thing.docstring.parsed
     finally:
         logging.root.removeHandler(log)
-    if log.buffer:
-        raise ValueError(
-            "\n".join(["Fix these docstrings:", *(r.getMessage() for r in log.buffer)])
-        )
+    return [record.getMessage() for record in log.buffer]

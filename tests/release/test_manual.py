@@ -32,7 +32,7 @@ def run(blocks, monkeypatch):
 
 
 def test_the_quickstart_is_the_demo_and_reaches_97_percent(tmp_path, monkeypatch):
-    for page in filter(Path.exists, (README, HOME)):
+    for page in (README, HOME):
         assert code_blocks(page)[0] == (ROOT / "examples" / "digits.py").read_text(), page
     monkeypatch.chdir(tmp_path)
     log = run(code_blocks(README), monkeypatch).log
