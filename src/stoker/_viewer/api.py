@@ -1,5 +1,6 @@
 """The data that the page asks for, as JSON data. Its shapes are private to the page."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -30,10 +31,11 @@ class RunTable:
     def __init__(self, title: str) -> None:
         self._title = title
         self._rows: dict[str, summary.Summary] = {}
+        self._lock = threading.Lock()
 
     def answer(self, runs: Mapping[str, Path]) -> dict[str, Any]:
-        rows = {name: self._row(name, folder) for name, folder in runs.items()}
-        self._rows = rows
+        with self._lock:  # A second reader waits for the first one's rows.
+            rows = self._rows = {name: self._row(name, folder) for name, folder in runs.items()}
         names = {shown(folder): name for name, folder in runs.items()}
         for row in rows.values():
             if origin := row.get("origin"):

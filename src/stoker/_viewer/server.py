@@ -4,8 +4,8 @@ import errno
 import ipaddress
 import socket
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from stoker._run.folder import shown
 from stoker._run.reader import LAST_STEP
 from stoker._text import printable
 from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer, sample_answer
-from stoker._viewer.assets import assets, joined_page
+from stoker._viewer.assets import assets, content, joined_page
 from stoker._viewer.media import histograms_answer, item_answer, steps_answer
 
 _HEADERS = {
@@ -57,9 +57,20 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
         raise MissingRunError(f"There is no run {name!r}.")
 
     def asset(request: Request) -> Response:
-        if file := files.get(request.path_params["name"]):
-            return Response(file.read_bytes(), media_type=_MEDIA_TYPES.get(file.suffix))
-        return PlainTextResponse("Not Found", 404)
+        if not (file := files.get(request.path_params["name"])):
+            return PlainTextResponse("Not Found", 404)
+        # A browser that has Plotly's 5 MB keeps them, and the code that it compiled from them.
+        stat = file.stat()
+        version = {"ETag": f'W/"{stat.st_mtime_ns}-{stat.st_size}"'}
+        if request.headers.get("if-none-match") == version["ETag"]:
+            return Response(None, 304, version)
+        return Response(content(file), 200, version, _MEDIA_TYPES.get(file.suffix))
+
+    @asynccontextmanager
+    async def reading_ahead(app: Starlette) -> AsyncIterator[None]:
+        """The table is read while the user opens the browser."""
+        threading.Thread(target=table.answer, args=(runs,), daemon=True).start()
+        yield
 
     def list_runs(request: Request) -> Response:
         nonlocal runs
@@ -123,6 +134,7 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
             Middleware(GZipMiddleware, compresslevel=1),  # A forwarded port may be on a slow line.
         ],
         exception_handlers={StokerError: _refusal},
+        lifespan=reading_ahead,
     )
 
 

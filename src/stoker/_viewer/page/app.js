@@ -34,6 +34,17 @@ async function withDetail(run) {
   return detail.error ? { ...run, color, unreadable: detail.error } : { ...run, color, detail };
 }
 
+/** Starting Plotly blocks the page for half a second, so the server gets all its work first. */
+async function withDetails(runs) {
+  const asked = runs.map(withDetail);
+  if (!window.Plotly && isGrouped() && !view.zoom.length && runs.length) {
+    const first = await Promise.race(asked);
+    if (first.detail) askAhead(runs, first);
+    loadPlotly();
+  }
+  return Promise.all(asked);
+}
+
 /** Say which of the chosen runs are not drawn, and why. */
 function drawNotices(chosen) {
   const listed = new Set(listing.runs.map((run) => run.name));
@@ -84,11 +95,8 @@ async function render() {
     "outdated",
     shown.some((run) => !view.run?.includes(run.name)),
   );
-  const chosen = await Promise.all(
-    listing.runs
-      .filter(isChosen)
-      .sort((a, b) => byText(a.name, b.name))
-      .map(withDetail),
+  const chosen = await withDetails(
+    listing.runs.filter(isChosen).sort((a, b) => byText(a.name, b.name)),
   );
   if (turn !== renders) return;
   shown = chosen.filter((run) => run.detail);

@@ -12,15 +12,34 @@ let allSources = [];
 const linesOf = (run, title) =>
   run.detail.charts.find((chart) => chart.title === title)?.lines ?? [];
 
+const sourcesOf = (runs) =>
+  unique(
+    runs.flatMap((run) => run.detail.charts.flatMap(({ lines }) => lines.map((one) => one.source))),
+  ).filter(Boolean);
+
 const isAlone = () => shown.length === 1 && !isGrouped();
 const isNoisy = (key) => view.smooth > 0 && !/^batch\/lr(\/|$)/.test(key);
 const smoothingReach = (points) => (view.smooth ** 2 * points) / 20;
 
 /** The sources that are off. Until the legend is used, groups with epochs show only their bands. */
-function hiddenSources() {
-  if (view.hide.length || !isGrouped() || !shown.some((run) => run.epoch > 2)) return view.hide;
-  const hasHeldOut = allSources.some((name) => name !== "batch" && name !== "train");
+function hiddenSources(runs = shown) {
+  if (view.hide.length || !isGrouped() || !runs.some((run) => run.epoch > 2)) return view.hide;
+  const hasHeldOut = sourcesOf(runs).some((name) => name !== "batch" && name !== "train");
   return hasHeldOut ? ["batch", "train"] : ["batch"];
+}
+
+/** Of one run's lines on a chart. A source that is off still shows where it is all there is. */
+function wantedLines(all, hidden) {
+  const on = all.filter((line) => !line.source || !hidden.includes(line.source));
+  return on.length || (view.hide.length && all.length > 1) ? on : all.slice(-1);
+}
+
+/** Ask for the bands that the first charts will want, if `runs` have the keys of `example`. */
+function askAhead(runs, example) {
+  const hidden = hiddenSources([example]);
+  const charts = example.detail.charts.filter(({ rank }) => rank < DETAIL_RANK);
+  for (const { key } of charts.slice(0, 4).flatMap(({ lines }) => wantedLines(lines, hidden)))
+    for (const run of runs) source.ask("sample", run, { key });
 }
 
 /** The opacity of a line in the background. On a dark page it takes more to be seen. */
@@ -192,14 +211,10 @@ function overflowMarks({ item, run, key, source: from, points, isAbandoned }, to
 }
 
 async function curveFigure(card) {
-  const lines = shown.flatMap((run) => linesOf(run, card.title).map((line) => ({ run, ...line })));
-  // A source that is switched off still shows where it is all that a run has.
   const hidden = hiddenSources();
-  const wanted = shown.flatMap((run) => {
-    const all = lines.filter((line) => line.run === run);
-    const on = all.filter((line) => !line.source || !hidden.includes(line.source));
-    return on.length || (view.hide.length && all.length > 1) ? on : all.slice(-1);
-  });
+  const wanted = shown.flatMap((run) =>
+    wantedLines(linesOf(run, card.title), hidden).map((line) => ({ run, ...line })),
+  );
   const route = isGrouped() ? "sample" : "curve";
   const turn = card.turn;
   const answers = await Promise.all(
@@ -363,8 +378,7 @@ function drawLegend() {
 }
 
 function drawCurves() {
-  const lines = shown.flatMap((run) => run.detail.charts.flatMap((chart) => chart.lines));
-  allSources = unique(lines.map((line) => line.source).filter(Boolean));
+  allSources = sourcesOf(shown);
   const ranks = new Map(
     shown.flatMap((run) => run.detail.charts.map(({ title, rank }) => [title, rank])),
   );

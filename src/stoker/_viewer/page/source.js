@@ -67,17 +67,18 @@ function liveSource() {
   /** Questions that differ only in run and key, and come at once, share a request. */
   async function getTogether(route, name, { key = "", ...span }) {
     const question = JSON.stringify([route, span]);
-    const open = batches.get(question);
-    if (!open || (open.names.length >= RUNS_IN_A_REQUEST && !open.names.includes(name))) {
+    const open = batches.get(question) ?? batches.set(question, []).get(question);
+    const holding = open.find(({ names }) => names.includes(name));
+    if (!holding && !(open.at(-1)?.names.length < RUNS_IN_A_REQUEST)) {
       const [names, keys] = [[], []];
       const answers = Promise.resolve().then(() => {
         batches.delete(question);
         const asked = [...names.map((one) => ["run", one]), ...keys.map((one) => ["key", one])];
         return connection.get(`each/${route}`, [...Object.entries(span), ...asked]);
       });
-      batches.set(question, { names, keys, answers });
+      open.push({ names, keys, answers });
     }
-    const { names, keys, answers } = batches.get(question);
+    const { names, keys, answers } = holding ?? open.at(-1);
     if (!names.includes(name)) names.push(name);
     if (!keys.includes(key)) keys.push(key);
     const all = await answers;
