@@ -13,6 +13,7 @@ from viewer.written_runs import MARKUP, SPIKE, add_epoch, write_run, write_serie
 import stoker
 from stoker._run.findings import Finding
 from stoker._viewer.report import write_report
+from stoker.media import Matrix
 
 LAPTOP = {"width": 1280, "height": 900}
 RATES = (0.0003, 0.001, 0.003, 0.01, 0.03)
@@ -54,6 +55,8 @@ def root(tmp_path_factory):
         add_epoch(log, {"valid/loss": 0.5}, steps=50)
         log.set_entry("origin", {"run": str(root / "base"), "step": 20})
         points = {"batch/loss": [[31, 0.4], [32, 900.0], [33, math.nan]], "gone": [[31, 1]]}
+        for step in (10, 40):
+            log.log(step, {"batch/skipped": 1})
         log.set_entry("abandoned", [{"first": 31, "last": 33, "points": points}])
     write_series(root / "gap", [1] * 100 + [math.nan] * 50 + [5] * 100 + [50] + [5] * 200)
     for ending in ("first", "second"):
@@ -231,6 +234,48 @@ def test_long_runs_of_other_lengths_and_logging_steps_are_averaged_at_the_same_s
     assert "no kind batch/loss" in drawn(page)
 
 
+def test_the_columns_and_the_choices_follow_the_listed_runs(show):
+    page = show("run=base&filter=sweep/*")
+    expect(page.locator("th.setting")).to_have_text(["lr", "seed"])
+    expect(page.locator("#group-by option")).to_have_text(["Group by…", "lr", "seed"])
+    expect(page.locator("#sweep")).to_be_hidden()
+    page.get_by_label("Filter runs").fill("lr=0.01")
+    expect(page.locator("th.setting")).to_have_text(["seed"])
+    page.get_by_label("Filter runs").fill("dense")
+    expect(page.locator("#runs th.number")).to_have_text(["step"])
+
+
+def test_a_sweep_with_a_diverged_seed_and_a_missing_key(tmp_path, serve, open_page):
+    table = 1 + np.random.default_rng(0).random((3, 4, 4))  # By rate, seed and epoch.
+    table[0, 0] = table[0, 1, 1] = table[0, 2, 3] = math.nan
+    table[2, 0] = 1e6
+    for rate, seed in np.ndindex(3, 4):
+        with writing(tmp_path / f"{rate}-{seed}", {"lr": rate, "seed": seed}) as log:
+            log.set_entry("settings", {"optimizer": {"lr": rate}})
+            for loss in table[rate, seed, : 3 if (rate, seed) == (0, 2) else 4].tolist():
+                scores = {"valid/loss": loss, "counts": Matrix([[1_600_000, 5]])}
+                add_epoch(log, scores if rate or seed else {}, steps=1)
+    write_run(tmp_path / "other", config={"lr": 7})
+    runs = "".join(f"&run={rate}-{seed}" for rate, seed in np.ndindex(3, 4))
+    address = f"{serve(tmp_path)[0]}#group=lr&filter=-{runs}"
+    page = open_page(address, viewport={"width": 1300, "height": 3000})
+
+    mean, std = np.nanmean(table[0], 0), np.nanstd(table[0], 0, ddof=1)
+    outline = [y for _, y in traces(page, "band")["lr=0 valid/loss"][:-1]]
+    assert outline == pytest.approx([*mean + std, *(mean - std)[::-1]])
+    assert y_axis(page)["range"][1] < 3
+    assert "250000" in page.eval_on_selector(LOSS, "p => p.data.at(-1).text")
+
+    chart = page.locator('#sweep .chart[aria-busy="false"] .plot')
+    panels = dict(chart.evaluate("p => p.data.filter(t => t.name).map(t => [t.name, t])"))
+    assert list(panels) == ["lr", "seed"]
+    assert panels["lr"]["marker"]["symbol"].count("triangle-up") == 1
+    assert max(panels["lr"]["y"]) < 3
+    shown = ["0-1", "0-2", "0-3", "1-0", "1-1", "1-2", "2-0", "2-1"]
+    expect(page.locator(".gallery .owner .run-label")).to_have_text(shown)
+    expect(page.locator(".gallery tbody").first.locator("td")).to_have_text(["1.6M", "5"])
+
+
 def test_the_filter(show):
     page, sweep = show("run=base"), [f"sweep/lr{rate}-{n}" for rate in RATES for n in range(6)]
     assert [name for name in names(page) if "sweep" in name] == sweep
@@ -346,6 +391,8 @@ def test_a_fork_leads_to_its_parent_and_rolled_back_steps_leave_the_axis_alone(s
     }
     assert lines["abandoned"] == {31: 0.4, 32: 900, 33: None}
     assert y_axis(page)["range"][1] < 2.5
+    skipped = page.locator('[data-title="skipped"][aria-busy="false"] .plot')
+    assert skipped.evaluate("p => [p.data[0].x, p.data[0].mode]") == [[10, 40], "markers"]
     expect(page.locator("#details")).to_contain_text("forked frombase at step 20")
     page.locator("#details").get_by_role("button", name="base").click()
     assert {"base valid/loss", "fork valid/loss"} <= drawn(page).keys()

@@ -86,6 +86,7 @@ def test_runs_stand_side_by_side_under_one_slider(form, runs, serve, open_page, 
     expect(page.locator('[data-kind="table"] tbody').first).to_have_text(f"{MARKUP}{2**63 - 1}")
     expect(page.locator("audio").first).to_have_js_property("duration", 0.5)
     expect(page.locator("#hardest tbody tr").first).to_have_text("41382.5000")
+    expect(page.locator("#hardest .bar .muted").first).to_have_text("the worst 1, up to step 20")
 
     def medians():
         page.wait_for_selector('main[aria-busy="false"]')

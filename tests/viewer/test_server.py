@@ -67,6 +67,13 @@ def test_it_serves_nothing_but_the_page_and_the_runs_under_its_folder(tmp_path):
     assert "default-src 'self'" in client.get("/").headers["content-security-policy"]
 
 
+def test_a_browser_may_keep_plotly(tmp_path):
+    client, route = client_for(tmp_path), "/assets/plotly.min.js"
+    version = client.get(route).headers["etag"]
+    assert client.get(route, headers={"if-none-match": version}).status_code == 304
+    assert client.get(route, headers={"if-none-match": 'W/"older"'}).status_code == 200
+
+
 def test_wrong_questions_get_a_reason(tmp_path):
     write_run(tmp_path / "a")
     write_damaged(tmp_path / "bad")

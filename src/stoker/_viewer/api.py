@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stoker._media.base import is_reference
 from stoker._reports import summary
 from stoker._reports.downsample import downsample, downsample_together, sample
 from stoker._run.annotations import ANNOTATIONS_FOLDER
@@ -84,10 +85,7 @@ def run_answer(reader: RunReader) -> dict[str, Any]:
         "charts": [chart(title) for title in drawn],
         "maps": list(dict.fromkeys(found[0] for key in numbers if (found := layer_of(key)))),
         **media_listing(reader),
-        "texts": [
-            {"key": key, "values": reader.newest_texts(key, _TEXTS_SHOWN, _TEXT_LENGTH)}
-            for key in texts
-        ],
+        "texts": [{"key": key, "values": _newest_texts(reader, key)} for key in texts],
     }
 
 
@@ -114,6 +112,12 @@ def layers_answer(
     names = list(layers.values())
     types, cells = describe_rows(reader, key, names, cells)
     return {"layers": names, "types": types, "steps": steps, "cells": cells}
+
+
+def _newest_texts(reader: RunReader, key: str) -> list[tuple[int, str]]:
+    found = reader.newest_texts(key, _TEXTS_SHOWN, _TEXT_LENGTH)
+    instead = "(media, which shows here only under a key of its own)"
+    return [(step, instead if is_reference(text) else text) for step, text in found]
 
 
 def _stamps(folder: Path) -> list[tuple[int, int]]:

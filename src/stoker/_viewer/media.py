@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from stoker._errors import MissingKeyError, RunFolderError
 from stoker._media.base import facts_of, is_reference
-from stoker._reports.examples import hardest_rows
+from stoker._reports.examples import examples_title, hardest_rows
 from stoker._reports.summary import to_strict_json
 from stoker._run.keys import layer_of, visible
 from stoker._run.reader import LAST_STEP, RunReader
@@ -33,7 +33,9 @@ def media_listing(reader: RunReader) -> dict[str, Any]:
             histograms.append({"key": key, "title": title, "layer": layer})
         else:
             stepped.append(key)
-    return {"media": stepped, "histograms": histograms, "hardest": hardest_rows(reader)}
+    hardest = hardest_rows(reader)
+    examples = {"hardest": hardest, "hardest_title": examples_title(reader) if hardest else None}
+    return {"media": stepped, "histograms": histograms, **examples}
 
 
 def steps_answer(reader: RunReader, key: str, *_: int) -> dict[str, Any]:

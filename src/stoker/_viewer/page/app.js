@@ -86,8 +86,10 @@ async function render() {
     view.run = listing.runs.filter((run) => newest.includes(run)).map((run) => run.name);
     writeAddress();
   }
-  provideColors(isGrouped() ? grouping.groups.length : (view.run?.length ?? 0));
+  provideColors(isGrouped() ? colorOrders[grouping.settings].length : (view.run?.length ?? 0));
+  const isNew = !$("#runs tbody tr");
   if (view.run) drawTable();
+  if (isNew) scrollToChosen();
 
   $("main").ariaBusy = true;
   // Until the answers come, what is drawn of runs that are no longer chosen is out of sight.

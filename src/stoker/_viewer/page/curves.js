@@ -4,6 +4,7 @@
 const MARGIN = { l: 54, r: 14, t: 14, b: 28 };
 const PLOT_SHARE = 0.96; // of the height; the rest is the strip of marks
 const DENSE = 60; // more points than this get smoothing
+const SKIPPED = "batch/skipped";
 const DETAIL_RANK = 3;
 const DASHES = ["solid", "dash", "dashdot", "longdash"];
 
@@ -88,7 +89,7 @@ function abandonedSeries({ run, key, source: from }) {
   });
 }
 
-function lineTraces({ run, key, source: from, points, smooth, inBackground, isAbandoned }) {
+function lineTraces({ run, key, source: from, points, smooth, inBackground, leads, isAbandoned }) {
   const { color, dash } = lookOf(run, from);
   const trace = (some, opacity, width, style = {}) => ({
     type: "scatter",
@@ -107,6 +108,8 @@ function lineTraces({ run, key, source: from, points, smooth, inBackground, isAb
     const mode = points.length > 1 ? "lines" : "markers";
     return [trace(points, 0.6, 1, { meta: "abandoned", mode, line, marker })];
   }
+  // Only the skipped steps have this key, so a line would claim those between them too.
+  if (key === SKIPPED) return [trace(points, 1, 0, { mode: "markers", marker })];
   const [bold, width] = shown.length > COLORS ? [from === "train" ? 0.6 : 1, 1.4] : [1, 2];
   if (points.length <= DENSE) {
     const isCrowded = shown.length > (from === "train" ? 1 : COLORS) && points.length > 1;
@@ -133,7 +136,7 @@ function lineTraces({ run, key, source: from, points, smooth, inBackground, isAb
   return [
     trace(points, inBackground ? faint : 1.5 * faint, 1),
     ...dots,
-    trace(smooth, ...(inBackground ? [Math.min(2 * faint, 0.72), 1.2] : [bold, width]), {
+    trace(smooth, ...(inBackground && !leads ? [Math.min(2 * faint, 0.72), 1.2] : [bold, width]), {
       meta: "smoothed",
     }),
   ];
@@ -232,8 +235,10 @@ async function curveFigure(card) {
   const series = isGrouped() ? groupSeries(samples) : samples.map(runSeries);
   series.sort((a, b) => (b.source === "batch") - (a.source === "batch"));
   for (const one of series) {
-    one.inBackground =
-      one.source === "batch" && series.some((other) => other.item === one.item && other !== one);
+    const others = series.filter((other) => other.item === one.item && other !== one);
+    one.inBackground = one.source === "batch" && others.length > 0;
+    // In a run of one epoch, the others are only dots.
+    one.leads = others.every(({ points }) => points.length < 2);
   }
 
   const range = xRange();

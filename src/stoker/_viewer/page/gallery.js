@@ -99,7 +99,7 @@ class GalleryCard {
   async drawOnce() {
     const { key, slider } = this;
     const all = shown.filter((run) => run.detail.media.includes(key));
-    const runs = all.slice(0, RUNS_SIDE_BY_SIDE);
+    const runs = firstRuns(all, RUNS_SIDE_BY_SIDE);
     const indices = await Promise.all(runs.map((run) => source.ask("steps", run, { key })));
     this.steps = unique(indices.flatMap((index) => index.steps ?? [])).sort((a, b) => a - b);
     const asked = this.dragged ?? parseInt(view.at.find((entry) => keyOfPosition(entry) === key));
@@ -135,7 +135,7 @@ class GalleryCard {
     fill(this.position, [slider.ariaValueText]);
     const thinned = indices.find((index) => index.total > index.steps?.length);
     fill(this.footnote, [
-      all.length > runs.length && `These are the first ${runs.length} of ${all.length} runs. `,
+      all.length > runs.length && `These are ${runs.length} of ${all.length} runs. `,
       thinned && `This report holds ${thinned.steps.length} of ${count(thinned.total)} steps.`,
     ]);
   }

@@ -6,6 +6,8 @@ const BANDS = { std: "mean ± 1 std", range: "mean, min to max" };
 /** The settings in force, the `groups` of all listed runs, and each run's group by its name. */
 let grouping = { settings: [], groups: [], byRun: new Map() };
 
+const colorOrders = Object.create(null); // A group keeps its colour when others come or go.
+
 const isGrouped = () => grouping.settings.length > 0;
 
 /** A setting as text, in which 0.0 is 0; undefined for a run that lacks it. */
@@ -15,6 +17,20 @@ const settingOf = (run, name) => own(run.settings, name)?.replace(/^(-?\d+)\.0$/
 function byValue(a, b) {
   const kind = (value) => (value == null ? 2 : Number(Number.isNaN(asNumber(value))));
   return kind(a) - kind(b) || asNumber(a) - asNumber(b) || byText(a ?? "", b ?? "");
+}
+
+/** The settings on which `runs` differ: the user's own first, and none that only repeats one. */
+function differingAmong(runs) {
+  const valuesOf = (name) => runs.map((run) => settingOf(run, name));
+  const readable = runs.filter((run) => run.state !== "damaged");
+  const repeats = (name) => {
+    const plain = name.slice(name.indexOf(".") + 1);
+    return plain !== name && JSON.stringify(valuesOf(name)) === JSON.stringify(valuesOf(plain));
+  };
+  return listing.differing
+    .filter((name) => unique(readable.map((run) => settingOf(run, name))).length > 1)
+    .filter((name) => !repeats(name))
+    .sort((a, b) => a.includes(".") - b.includes("."));
 }
 
 function regroup() {
@@ -34,7 +50,15 @@ function regroup() {
   const groups = [...found.values()].sort(
     (a, b) => a.values.map((value, n) => byValue(value, b.values[n])).find(Boolean) ?? 0,
   );
-  groups.forEach((group, place) => Object.assign(group, { place, color: `run${place}` }));
+  // The groups of runs that are not drawn come last, so that they use up no distinct colour.
+  const isDrawn = (group) => !view.run || group.runs.some(isChosen);
+  const order = (colorOrders[settings] ??= [...groups]
+    .sort((a, b) => isDrawn(b) - isDrawn(a))
+    .map(({ id }) => id));
+  groups.forEach((group, place) => {
+    if (!order.includes(group.id)) order.push(group.id);
+    Object.assign(group, { place, color: `run${order.indexOf(group.id)}` });
+  });
   const byRun = new Map(groups.flatMap((group) => group.runs.map((run) => [run.name, group])));
   grouping = { settings, groups, byRun };
 }
@@ -49,6 +73,14 @@ function groupsOf(runs) {
 /** What has a colour of its own on the charts: groups, or else runs. */
 const drawnItems = () => (isGrouped() ? groupsOf(shown) : shown);
 
+/** Where there is room for only `most` runs, each group gets one before any gets a second. */
+function firstRuns(runs, most) {
+  if (!isGrouped()) return runs.slice(0, most);
+  const turns = groupsOf(runs).flatMap((group) => group.runs.map((run, turn) => ({ run, turn })));
+  const kept = new Set([...turns].sort((a, b) => a.turn - b.turn).slice(0, most));
+  return turns.filter((one) => kept.has(one)).map(({ run }) => run);
+}
+
 /** Of the finite numbers among `values`. `std` is the sample's, which takes two. */
 function spread(values) {
   const finite = values.filter(isNumber);
@@ -60,19 +92,21 @@ function spread(values) {
 }
 
 function drawGroupControl() {
-  const offered = listing.differing.filter((name) => !grouping.settings.includes(name));
-  const seeds = listing.differing.filter((name) => /seed/i.test(name));
+  const differing = differingAmong(listedRuns);
+  const offered = differing.filter((name) => !grouping.settings.includes(name));
+  const seeds = differing.filter((name) => /seed/i.test(name));
   // A setting that follows from those before it, as the number of parameters does, adds nothing.
   const groupCount = (names) =>
-    unique(listing.runs.map((run) => JSON.stringify(names.map((name) => settingOf(run, name)))))
+    unique(listedRuns.map((run) => JSON.stringify(names.map((name) => settingOf(run, name)))))
       .length;
   const others = [];
-  for (const name of seeds.length ? listing.differing : []) {
+  for (const name of seeds.length ? differing : []) {
     if (!seeds.includes(name) && groupCount([...others, name]) > groupCount(others))
       others.push(name);
   }
   const choices = offered.map((name) => [name, [...grouping.settings, name]]);
-  if (others.length > 1) choices.unshift([`all but ${seeds.join(", ")}`, others]);
+  if (others.length > 1 && others.join() !== grouping.settings.join())
+    choices.unshift([`all but ${seeds.join(", ")}`, others]);
   const select = $("#group-by");
   fill(select, [
     make("option", { value: "", hidden: "" }, isGrouped() ? "and…" : "Group by…"),

@@ -36,7 +36,10 @@ function chosenLayer() {
 
 function runsWithHistograms(title) {
   const chosen = chosenLayer();
-  return shown.filter((run) => histogramOf(run, title, chosen)).slice(0, RUNS_WITH_HISTOGRAMS);
+  return firstRuns(
+    shown.filter((run) => histogramOf(run, title, chosen)),
+    RUNS_WITH_HISTOGRAMS,
+  );
 }
 
 function sampleTooltip(sample) {

@@ -70,7 +70,7 @@ function coloring(statistic, values) {
 
 /** Each column reaches half-way to its neighbours. */
 function columnEdges(xs, range) {
-  if (xs.length === 1) return [...range];
+  if (xs.length === 1) return [-1, 1].map((side) => xs[0] + (side * (range[1] - range[0])) / 80);
   const between = xs.slice(1).map((x, n) => (x + xs[n]) / 2);
   return [2 * xs[0] - between[0], ...between, 2 * xs.at(-1) - between.at(-1)];
 }

@@ -2,6 +2,7 @@
 "use strict";
 
 const MATRIX_WITH_NUMBERS = 20;
+const compactCount = new Intl.NumberFormat("en-US", { notation: "compact" });
 
 async function imageView({ source: src, caption, shape: [height, width] }, name) {
   const picture = (attributes) =>
@@ -102,7 +103,10 @@ function matrixView({ rows, labels: [down, across] }, name) {
     make(
       strength(value) > 0.7 ? "td.strong" : value ? "td" : "td.muted",
       { style: `background:rgb(${color(value).join(" ")} / ${strength(value).toFixed(3)})` },
-      text(value, 2).replace("Infinity", "∞"),
+      // Counts of pixels or tokens would not fit.
+      isCounts && isNumber(value) && value >= 1e4 && value < 1e15
+        ? compactCount.format(value)
+        : text(value, 2).replace("Infinity", "∞"),
     );
   const table = make(
     across.some((label) => label.length > 3) ? "table.upright" : "table",
@@ -116,7 +120,9 @@ function matrixView({ rows, labels: [down, across] }, name) {
 const MEDIA_VIEWS = { image: imageView, audio: audioView, matrix: matrixView, table: tableView };
 
 function hardestCard(run) {
-  const { hardest } = run.detail;
+  const { hardest, hardest_title: title } = run.detail;
+  // The title says if the losses are older than the run, as in a fork without a monitor.
+  const extent = title.replace("Hardest examples", `the worst ${hardest.length}`);
   const hasClasses = hardest.some(({ label }) => label != null);
   const worst = Math.max(0, ...hardest.map(({ loss }) => loss).filter(isNumber)) || 1;
   const row = ({ index, loss, label, predicted }) =>
@@ -138,7 +144,7 @@ function hardestCard(run) {
   return make(
     "div.card",
     {},
-    make("div.bar", {}, make("h3", {}, runLabel(run)), make("span.muted", {}, `the worst ${hardest.length}`)),
+    make("div.bar", {}, make("h3", {}, runLabel(run)), make("span.muted", {}, extent)),
     make(
       "div.scroller.cells",
       { tabindex: 0, role: "group", "aria-label": `Hardest examples of ${run.name}` },
@@ -154,5 +160,5 @@ function hardestCard(run) {
 
 function drawHardest() {
   const runs = shown.filter((run) => run.detail.hardest.length);
-  showPanel("#hardest", runs.slice(0, RUNS_SIDE_BY_SIDE).map(hardestCard));
+  showPanel("#hardest", firstRuns(runs, RUNS_SIDE_BY_SIDE).map(hardestCard));
 }

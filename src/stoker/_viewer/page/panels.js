@@ -81,6 +81,8 @@ function timeRow(run) {
   );
 }
 
+const breakable = (name) => name.split(/(?<=[._])/).flatMap((part) => [part, make("wbr")]);
+
 function detailsCard(run) {
   const { checkpoints, starts, abandoned, stop_reason: reason } = run.detail;
   const start = starts.at(-1);
@@ -113,7 +115,7 @@ function detailsCard(run) {
   ];
   const entries = facts
     .filter(([, value]) => value)
-    .map(([name, value]) => [make("dt", {}, name), make("dd", {}, value)]);
+    .map(([name, value]) => [make("dt", {}, breakable(name)), make("dd", {}, value)]);
   return make(
     "div.card",
     {},
@@ -124,15 +126,15 @@ function detailsCard(run) {
 
 function drawPanels() {
   const limit = allPanels ? Infinity : RUNS_IN_PANELS;
-  const first = (test) => shown.filter((run) => test(run.detail)).slice(0, limit);
+  const first = (test) => firstRuns(shown.filter((run) => test(run.detail)), limit);
   showPanel("#texts", first((run) => run.texts.length).flatMap(textCards));
-  showPanel("#time", shown.slice(0, limit).map(timeRow).filter(Boolean));
+  showPanel("#time", firstRuns(shown, limit).map(timeRow).filter(Boolean));
   showPanel("#profile", first((run) => run.profiler).map(profileCard));
-  showPanel("#details", shown.slice(0, limit).map(detailsCard));
+  showPanel("#details", firstRuns(shown, limit).map(detailsCard));
   $("#all-panels").hidden = shown.length <= RUNS_IN_PANELS;
   $("#all-panels").textContent = allPanels
     ? "Show fewer runs"
-    : `These are the first ${limit} runs. Show all ${count(shown.length)}`;
+    : `These are ${limit} of the runs. Show all ${count(shown.length)}`;
 }
 
 $("#all-panels").onclick = () => {

@@ -29,6 +29,19 @@ function usefulRange(series, low, top) {
   return span > 0 && top > high + 2 * span ? [low - 0.05 * span, high + 0.15 * span] : null;
 }
 
+/** Without the runs or groups whose loss went far above most others'. They are marked at the top. */
+function withoutDiverged(title, series) {
+  const highs = new Map();
+  for (const one of series) {
+    const [, high = -Infinity] = one.inBackground ? extent(one.points, 0.01) : bounds(valuesOf(one));
+    highs.set(one.item, Math.max(high, highs.get(one.item) ?? -Infinity));
+  }
+  const sorted = Float64Array.from(highs.values()).filter(Number.isFinite).sort();
+  const usual = sorted[sorted.length >> 1];
+  const applies = /^loss(\/|$)/.test(title) && !view.log && !currentZoom() && usual > 0;
+  return applies ? series.filter(({ item }) => highs.get(item) <= 50 * usual) : series;
+}
+
 const ticksAt = (values) => ({
   tickvals: values,
   ticktext: values.map((value) => shortNumber(value)),
@@ -50,7 +63,8 @@ function logTicks([from, to]) {
 }
 
 /** The `type`, `range` and ticks for `series`. What else is drawn has no say in them. */
-function uprightScale(title, series) {
+function uprightScale(title, everything) {
+  const series = withoutDiverged(title, everything);
   const values = series.flatMap(valuesOf);
   const isLog = view.log && values.some((value) => isNumber(value) && value > 0);
   const type = isLog ? "log" : "linear";

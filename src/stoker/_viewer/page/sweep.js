@@ -1,15 +1,19 @@
 // One score against the settings that differ: a panel for each setting, and a dot for each run.
 "use strict";
 
-const SWEEP = { left: 54, right: 14, top: 6, row: 215, below: 52, gap: 14, narrowest: 145 };
+const SWEEP = { left: 54, right: 14, top: 9, row: 215, below: 52, gap: 14, narrowest: 145 };
 const MOST_PANELS = 12;
 const MOST_CATEGORIES = 8;
 
 const scoreColumns = () => tableColumns().filter((column) => column.isScore);
 const scoredRuns = (score) => listedRuns.filter((run) => score.value(run) !== undefined);
 
-const variedSettings = (runs) =>
-  listing.differing.filter((name) => unique(runs.map((run) => settingOf(run, name))).length > 1);
+/** Above this, a score would flatten all others, as that of a run that diverged does. */
+function scoreCeiling(values) {
+  const sorted = Float64Array.from(values.filter(isNumber)).sort();
+  const [low, high] = [0.25, 0.75].map((share) => sorted[Math.floor(share * (sorted.length - 1))]);
+  return view.log || !(high > low) ? Infinity : high + Math.max(10 * (high - low), Math.abs(high));
+}
 
 function chosenScore() {
   const scores = scoreColumns().filter((score) => scoredRuns(score).length > 2);
@@ -50,6 +54,7 @@ function sweepPanel(name, runs, score, width, axes, topValue) {
     return (some.indexOf(run) - (some.length - 1) / 2) * Math.min(0.1, 0.55 / some.length);
   };
   const isFinite = (run) => isNumber(score.value(run));
+  const fits = (run) => isFinite(run) && score.value(run) <= topValue;
   const colors = runs.map((run) =>
     isFinite(run) ? (isChosen(run) ? colorOf(run.name) : "muted") : "error",
   );
@@ -61,10 +66,10 @@ function sweepPanel(name, runs, score, width, axes, topValue) {
     cliponaxis: false,
     ...axes,
     x: runs.map((run, n) => place(values[n]) + offset(run, values[n])),
-    y: runs.map((run) => (isFinite(run) ? score.value(run) : topValue)),
+    y: runs.map((run) => (fits(run) ? score.value(run) : topValue)),
     marker: {
       size: runs.length > 40 ? 6 : 8,
-      symbol: runs.map((run) => (isFinite(run) ? "circle" : "x")),
+      symbol: runs.map((run) => (fits(run) ? "circle" : isFinite(run) ? "triangle-up" : "x")),
       color: colors.map(themeColor),
       opacity: runs.map((run) => (isChosen(run) ? 0.9 : 0.45)),
       line: { width: 0 },
@@ -98,10 +103,13 @@ function sweepFigure(card) {
   const score = chosenScore();
   if (!score) return {};
   const runs = scoredRuns(score);
-  const varied = variedSettings(runs);
+  const varied = differingAmong(runs);
   const settings = varied.slice(0, MOST_PANELS);
   const values = runs.map(score.value);
-  const scale = uprightScale("", [{ points: values.map((value) => [0, value]) }]);
+  const ceiling = score.isLowerBetter ? scoreCeiling(values) : Infinity;
+  const isTooHigh = (value) => isNumber(value) && value > ceiling;
+  const points = values.filter((value) => !isTooHigh(value)).map((value) => [0, value]);
+  const scale = uprightScale("", [{ points }]);
   const topValue = scale.type === "log" ? 10 ** scale.range[1] : scale.range[1];
 
   const width = card.plot.clientWidth - SWEEP.left - SWEEP.right;
@@ -156,6 +164,7 @@ function sweepFigure(card) {
   fill(card.note, [
     `A dot is one of ${runs.length} listed runs, and a bar their mean.`,
     !values.every(isNumber) && " ✕ is not finite.",
+    values.some(isTooHigh) && " ▲ is off the scale.",
     varied.length > settings.length &&
       ` These are ${settings.length} of ${varied.length} settings.`,
   ]);
@@ -176,7 +185,9 @@ const sweepGrid = new CardGrid($("#sweep"), (title) => {
 
 function drawSweep() {
   const score = chosenScore();
-  const titles = score && variedSettings(scoredRuns(score)).length ? ["Score by setting"] : [];
+  // It would stand between the charts of a run that is looked at alone.
+  const isWanted = score && !isAlone() && differingAmong(scoredRuns(score)).length;
+  const titles = isWanted ? ["Score by setting"] : [];
   $("#sweep").hidden = !titles.length;
   const drawn = sweepGrid.show(titles);
   for (const { choice } of sweepGrid.cards.values()) {

@@ -62,14 +62,15 @@ function tableColumns() {
   const score = (key) => {
     const [set, ...rest] = key.replace("/metric/", "/").split("/");
     const label = rest.join("/") || set;
+    const mode = listing.runs.map((run) => own(run.scores, key)?.mode).find(Boolean);
+    const isLowerBetter = mode === "min";
     const field = (id, over, name, mode) => {
       const value = (run) => own(run.scores, key)?.[name] ?? undefined;
       const cells = (runs) => spreadCell(runs.map(value));
-      const more = { over, label, mode, cells, isScore: true };
+      const more = { over, label, mode, cells, isScore: true, isLowerBetter };
       return column(id, "number", value, (run) => formatNumber(value(run)), more);
     };
     const last = field(key, rest.length ? set : "", "last");
-    const mode = listing.runs.map((run) => own(run.scores, key)?.mode).find(Boolean);
     const each = listing.runs.flatMap((run) => own(run.scores, key) ?? []);
     // A value that was added after the run has no history, and so no best of its own.
     if (each.every((one) => "late_step" in one && one.last === one.best))
@@ -275,11 +276,31 @@ function toggleListed() {
   changeView({ run: withRuns(listedRuns, withoutRuns(others)) });
 }
 
+/** Without those that say nothing about `runs`, as a folder may hold unrelated experiments. */
+function tellingColumns(columns, runs) {
+  const differing = differingAmong(runs);
+  const place = ({ id, kind }) => (kind === "setting" ? differing.indexOf(id) : -1);
+  const tells = (column) =>
+    column.kind === "setting" && runs.length > 1
+      ? place(column) >= 0
+      : runs.some((run) => column.value(run) != null);
+  const kept = columns.filter((column) => !runs.length || tells(column));
+  const settings = kept.filter(({ kind }) => kind === "setting").sort((a, b) => place(a) - place(b));
+  return kept.map((column) => (column.kind === "setting" ? settings.shift() : column));
+}
+
+function scrollToChosen() {
+  const [row, scroller] = [$("#runs tr:has(td [aria-checked=true])"), $("#runs .scroller")];
+  if (row && row.offsetTop + row.offsetHeight > scroller.clientHeight)
+    scroller.scrollTop = row.offsetTop - $("#runs thead").offsetHeight;
+}
+
 function drawTable() {
-  const columns = tableColumns();
+  const every = tableColumns();
   const idOf = (column) => (column.kind === "setting" ? `setting:${column.id}` : column.id);
-  const sorting = columns.find((column) => idOf(column) === view.sort) ?? columns[0];
-  const { runs, hint } = filteredRuns(columns);
+  const sorting = every.find((column) => idOf(column) === view.sort) ?? every[0];
+  const { runs, hint } = filteredRuns(every);
+  const columns = tellingColumns(every, runs);
   listedRuns = runs;
 
   const all = tick("Overlay all listed runs", runs, "muted", toggleListed);
