@@ -31,12 +31,15 @@ function settingAxis(values, width) {
     const axis = isLog ? { type: "log", ...logTicks([ends[0], ends[0] + 7]) } : { nticks: 5 };
     return { place: asNumber, axis };
   }
-  const every = Math.ceil((distinct.length * 42) / width);
+  const longest = Math.max(...distinct.map((value = "not set") => value.length));
+  const every = Math.ceil((distinct.length * Math.min(42, 10 + 6.5 * longest)) / width);
   const room = Math.max(6, Math.floor((width * every) / distinct.length / 6.5));
+  const endsDiffer = unique(distinct.map((value) => value?.slice(1 - room))).length === distinct.length;
+  const cut = (value) => (endsDiffer ? `…${value.slice(1 - room)}` : `${value.slice(0, room - 1)}…`);
   const label = (value = "not set") => {
     const isLong = value.length > room;
     if (isLong && Number.isFinite(asNumber(value))) return shortNumber(asNumber(value), 2);
-    return plotlyText(isLong ? `…${value.slice(1 - room)}` : value);
+    return plotlyText(isLong ? cut(value) : value);
   };
   const tickvals = distinct.map((_, n) => n).filter((n) => n % every === 0);
   const ticktext = tickvals.map((n) => label(distinct[n]));
