@@ -1,5 +1,6 @@
 """The package as users get it. Its dependencies come from this environment, to save time."""
 
+import json
 import os
 import re
 import subprocess
@@ -28,6 +29,15 @@ for needy in (log.to_pandas, stoker.extensions.TensorBoard):
     except ImportError as error:
         print(error)
 """
+# It never clears the gradients.
+FAULTY = """
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for inputs in torch.randn(50, 8, 4):
+    (model(inputs) - inputs[:, :1]).square().mean().backward()
+    optimizer.step()
+"""
 
 
 def call(*command, **options):
@@ -35,7 +45,7 @@ def call(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains_shows_and_serves_outside_the_checkout(source, tmp_path):
+def test_an_installed_copy_trains_shows_serves_and_examines_outside_the_checkout(source, tmp_path):
     pip, site = [sys.executable, "-m", "pip", "-q"], tmp_path / "site"
     package = f"git+{ROOT.as_uri()}"
     if source == "wheel":
@@ -58,5 +68,11 @@ def test_an_installed_copy_trains_shows_and_serves_outside_the_checkout(source, 
             server.terminate()
 
     if source == "wheel":
+        (tmp_path / "faulty.py").write_text(FAULTY)
+        doctor = [site / "bin" / "stoker", "doctor", "--json", "--steps", "10", "faulty.py"]
+        ended = subprocess.run(doctor, stdout=subprocess.PIPE, **outside)
+        codes = [finding["code"] for finding in json.loads(ended.stdout)["findings"]]
+        assert (ended.returncode, codes) == (1, ["no-zero-grad"])
+
         output = call(sys.executable, "-c", WITHOUT_EXTRAS, site, **outside)
         assert re.search("Resumed.*'export' extra.*'tensorboard' extra", output, re.DOTALL)
