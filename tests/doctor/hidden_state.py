@@ -38,6 +38,10 @@ def refused(make):
     return make
 
 
+# From Python 3.14 on, nothing can copy these iterators.
+from_itertools = restored if sys.version_info < (3, 14) else refused
+
+
 def write_module(folder, source):
     """A new module of an installed package. It returns the name."""
     name, packages = f"warm_up_{uuid.uuid4().hex}", folder / "site-packages"
@@ -231,19 +235,19 @@ def bit_generator(_):
     return lambda: bits.random_raw() % 7
 
 
-@restored
+@from_itertools
 def count(_):
     numbers = itertools.count()
     return lambda: next(numbers)
 
 
-@restored
+@from_itertools
 def count_in_a_tuple(_):
     parts = (itertools.count(), "name")
     return lambda: next(parts[0])
 
 
-@restored
+@from_itertools
 def method_of_a_count(_):
     following = itertools.count().__next__
     return lambda: following()
@@ -254,7 +258,7 @@ def count_as_a_default(_):
     return lambda numbers=itertools.count(): next(numbers)  # noqa: B008
 
 
-@restored
+@from_itertools
 def cycle(_):
     numbers = itertools.cycle(range(7))
     return lambda: next(numbers)
