@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# More options for pip. CI gives "-c constraints.txt"; without it, pip takes the platform's torch.
+PIP_ARGS ?=
 # What is compiled at the install. The rest is compiled when it is first imported.
 PRECOMPILE ?= .venv/lib
 # The tests start hundreds of processes, and this would make each compile its imports again.
@@ -65,9 +67,9 @@ $(BIN)/python:
 .venv/.test: | .venv/.docs
 
 # One stamp for each extra that has been installed.
-.venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.%: pyproject.toml | $(BIN)/python
 	@echo "Installing Stoker and its '$*' extra into .venv. The first time takes a few minutes."
-	@$(BIN)/python -m pip install -qq --no-compile -c constraints.txt -e ".[$*]"
+	@$(BIN)/python -m pip install -qq --no-compile $(PIP_ARGS) -e ".[$*]"
 	@# This uses all cores, and skips the libraries' own tests. Some samples do not parse.
 	@$(BIN)/python -m compileall -qq -j 0 -x /tests/ $(PRECOMPILE) || true
 	@touch $@
