@@ -6,7 +6,7 @@ Names are imported on first use, so `import stoker` does not import torch.
 import importlib
 import typing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "_utils.model_summary": ["create_model", "model_str"],
