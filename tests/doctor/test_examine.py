@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler
 
-from stoker import Finding, NonFiniteError, StokerError, examine, fit
+from stoker import Finding, GradientDescent, NonFiniteError, StokerError, examine, fit
 from stoker.doctor import Report
 from stoker.doctor._checks import curves, periodic
 from stoker.doctor._checks.schedules import rates_at
+from stoker.evaluation import Classification, Pipeline
 from stoker.extensions import Doctor, TrainingExtension
 
 
@@ -186,3 +187,26 @@ def test_foreseen_rates_are_the_real_ones(build, size, points):
         optimizer.step()
         scheduler.step()
     assert foreseen == pytest.approx([real[point] for point in sorted(points)])
+
+
+def test_a_users_check_cannot_change_the_batches_of_the_run():
+    def batches():
+        return [{"input": torch.full((4, 3), n), "labels": torch.arange(4) % 2} for n in (1.0, 2.0)]
+
+    def takes_labels(patient):
+        for batch in (patient.batch, *patient.batches(2), *patient.valid):
+            taken.append(batch.pop("labels"))
+
+    model, train, valid, taken = nn.Linear(3, 2), batches(), batches(), []
+    pipeline = Pipeline(model, Classification(2, target="labels"))
+    algorithm = GradientDescent(pipeline, torch.optim.SGD(model.parameters(), 0.1))
+    fit(algorithm, train, valid, epochs=1, extensions=[Doctor(checks=[takes_labels])])
+    assert len(taken) == 5
+    assert all("labels" in batch for batch in train + valid)
+
+
+def test_a_users_check_is_told_of_a_wrong_count_of_batches():
+    def none(patient):
+        patient.batches(0)
+
+    assert "count" in examine(toys.descent(), toys.loader(), checks=[none]).unchecked["none"]

@@ -240,7 +240,7 @@ SOME = ["slots", "installed_object", "numpy_bank", "count", "generator", "file_o
 @pytest.mark.parametrize("name", SOME)
 def test_thorough_and_own_checks(name, batches, tmp_path):
     def own(patient):
-        patient.dry_run(patient.batch)
+        patient._traced.dry_run(patient.batch)
         patient.algorithm.process_batch(patient.batch)
 
     watched = drifting(STATES[name], tmp_path)

@@ -146,9 +146,9 @@ def test_the_recording_gives_the_loops_own_loss_on_other_batches(loss_of):
     def compare(patient):
         for size in (5, 32, 50):
             batch = [part[-size:] for part in data()]
-            with patient.sandbox():
+            with patient._traced.sandbox():
                 replayed = patient.algorithm.evaluate_batch(copy.deepcopy(batch))[0]
-            with patient.sandbox():
+            with patient._traced.sandbox():
                 pairs.append((replayed.item(), loss_of(patient.model, *batch).item()))
 
     log, _ = train(loss_of, epochs=1, extensions=[Doctor(checks=[compare])])
@@ -340,7 +340,7 @@ def test_a_scaler_and_accumulation_are_seen_through():
     losses = []
     model = nn.Linear(8, 3)
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
-    doctor = Doctor(checks=[lambda patient: losses.extend(patient.trace.losses)])
+    doctor = Doctor(checks=[lambda patient: losses.extend(patient._traced.trace.losses)])
     with stoker.watch(model, optimizer, extensions=[doctor]) as run:
         for index, (x, y) in enumerate(from_loader()):
             losses.append((loss := plain(model, x, y) / 2).item())

@@ -320,3 +320,19 @@ def test_calls_outside_the_block_and_wrong_parts_are_explained():
         watch(optimizer, model)
     with pytest.raises(StokerError, match="as optimizer a torch Optimizer.*got a str"):
         watch(model, "runs/a")
+
+
+def test_a_doctor_whose_methods_watch_would_drop_gets_a_warning():
+    class Quieter(ext.Doctor):
+        def __init__(self):
+            super().__init__(ignore=["overfitting"])
+
+    class Louder(Quieter):
+        def on_row(self, step, row):
+            raise AssertionError
+
+    model, optimizer = parts()
+    with warnings.catch_warnings(action="error"):
+        watch(model, optimizer, extensions=[Quieter()])
+    with pytest.warns(StokerWarning, match="does not call Louder's own on_row"):
+        watch(model, optimizer, extensions=[Louder()])

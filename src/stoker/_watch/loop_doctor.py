@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from stoker._algorithms.hooks import HookHandle
-from stoker._errors import NonFiniteError
+from stoker._errors import NonFiniteError, warn
 from stoker._log.history import reader_of
 from stoker._parallel import ranks
 from stoker._run.findings import Finding
@@ -62,6 +62,17 @@ class LoopDoctor(Doctor):
     def like(cls, doctor: Doctor) -> "LoopDoctor":
         if isinstance(doctor, cls):
             return doctor
+        own = (
+            name
+            for name in vars(Doctor)
+            if not name.startswith("_") and callable(getattr(cls, name))
+        )
+        if dropped := [x for x in own if getattr(type(doctor), x) is not getattr(Doctor, x)]:
+            warn(
+                f"watch takes only the settings of a Doctor, and does not call "
+                f"{type(doctor).__name__}'s own {', '.join(dropped)}. Move that code to a "
+                "separate extension, or to a function in checks=."
+            )
         made = cls()
         vars(made).update(doctor.__getstate__())
         return made

@@ -12,7 +12,7 @@ from stoker._probing.shards import without_shards
 from stoker._run.findings import SEVERITIES, Finding
 from stoker._utils import rng
 from stoker.doctor._catalog import CODES, QUICK, THOROUGH, explains
-from stoker.doctor._patient import BuiltInCheck, Check, TracedPatient
+from stoker.doctor._patient import BuiltInCheck, Check, Patient, TracedPatient
 from stoker.doctor._report import Report
 
 
@@ -123,7 +123,7 @@ def run_checks(checks: Mapping[str, BuiltInCheck], patient: TracedPatient) -> Re
     for name, check in checks.items():
         try:
             with without_shards(patient.model):
-                findings = _listed(check(patient))
+                findings = _as_findings(check(patient))
             report.findings.extend(_placed(found, patient) for found in findings)
         except UncheckableError as error:
             report.unchecked[name] = str(error)
@@ -132,7 +132,7 @@ def run_checks(checks: Mapping[str, BuiltInCheck], patient: TracedPatient) -> Re
     return report
 
 
-def _listed(result: Any) -> list[Finding]:
+def _as_findings(result: Any) -> list[Finding]:
     findings = [result] if isinstance(result, Finding) else list(result or ())
     if not all(isinstance(found, Finding) for found in findings):
         raise InvalidTypeError("A check must return or yield Findings, or return None.")
@@ -147,7 +147,7 @@ def _placed(found: Finding, patient: TracedPatient) -> Finding:
 def _shielded(check: Check) -> BuiltInCheck:
     def shielded(patient: TracedPatient) -> list[Finding]:
         with rng.preserved(), patient.sandbox(weights=True):
-            return _listed(check(patient))
+            return _as_findings(check(Patient(patient)))
 
     return shielded
 

@@ -1,6 +1,5 @@
 """What a check is given."""
 
-import abc
 import contextlib
 import functools
 import os
@@ -15,6 +14,7 @@ from stoker._algorithms.base import Algorithm, splitter_of, updater_of
 from stoker._algorithms.batch_group import first_batch
 from stoker._algorithms.out_of_memory import is_out_of_memory
 from stoker._algorithms.updater import Updater
+from stoker._errors import require_count
 from stoker._probing.refusals import NOT_SAFE, UncheckableError
 from stoker._probing.sandbox import Sandbox
 from stoker._probing.state_guard import StateGuard
@@ -29,7 +29,7 @@ UNREAD: Any = object()
 _BATCHES_PAST_NONE = 4
 
 
-class Patient(abc.ABC):
+class Patient:
     """The training set-up that the doctor passes to your own checks.
 
     A check is a function that takes a `Patient`, and returns or yields `Finding`s. Pass it in the
@@ -54,16 +54,17 @@ class Patient(abc.ABC):
         ```
     """
 
-    algorithm: Algorithm
-    model: nn.Module
-    steps: int | None
+    def __init__(self, traced: "TracedPatient") -> None:
+        self._traced = traced
+        self.algorithm: Algorithm = traced.algorithm
+        self.model: nn.Module = traced.model
+        self.steps: int | None = traced.steps
 
-    @property
-    @abc.abstractmethod
+    @functools.cached_property
     def batch(self) -> Any:
-        """One training batch, as the data loader yields it."""
+        """A copy of one training batch, as the data loader yields it."""
+        return trees.clone(self._traced.batch)
 
-    @abc.abstractmethod
     def batches(self, count: int) -> list[Any]:
         """Read several training batches, without changing the order in which the run gets them.
 
@@ -71,27 +72,30 @@ class Patient(abc.ABC):
             count: The largest number of batches to read.
 
         Returns:
-            Up to `count` batches. If reading ahead could change the run, as with a stream, the
-            list holds only `batch`.
+            Copies of up to `count` batches. If reading ahead could change the run, as with a
+            stream, the list holds only one batch.
         """
+        return list(map(trees.clone, self._traced.batches(require_count("count", count))))
 
     @property
-    @abc.abstractmethod
     def valid(self) -> Any:
         """The validation data, or `None` if there is none.
 
         `watch` finds the validation data only when your loop first validates. A check that has
         read this attribute then runs a second time.
         """
+        data = self._traced.valid
+        # The sandbox restores tensors, but it does not know the containers of a list's batches.
+        return trees.map_tensors(lambda x: x, data) if type(data) in (list, tuple) else data
 
     @property
-    @abc.abstractmethod
     def optimizers(self) -> list[Any]:
         """All optimizers that the algorithm uses."""
+        return list(self._traced.optimizers)
 
 
-class TracedPatient(Patient):
-    """What the built-in checks are given. Only the members of `Patient` are public.
+class TracedPatient:
+    """What the built-in checks are given. Users' own checks get a `Patient`.
 
     Attributes:
         train: the training data. Do not read it while `data_in_use`, as an epoch is under way.
@@ -126,6 +130,7 @@ class TracedPatient(Patient):
 
     @property
     def valid(self) -> Any:
+        """If `watch` finds the validation data later, a check that asked is made again."""
         self.validation_requests += 1
         return self._valid
 
@@ -142,6 +147,7 @@ class TracedPatient(Patient):
 
     @property
     def optimizers(self) -> list[Any]:
+        """All that the algorithm can reach, also through closures."""
         return self._sandbox.guard.optimizers
 
     @property
@@ -167,6 +173,7 @@ class TracedPatient(Patient):
         return self._observed or self.dry_run(self.batch, backward=False)
 
     def batches(self, count: int) -> list[Any]:
+        """Up to so many training batches; only `batch`, if reading more could change the run."""
         return self._peek(count) or [self.batch]
 
     def dry_run(self, batch: Any, *, backward: bool = True) -> Trace:
