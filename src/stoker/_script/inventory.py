@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stoker._algorithms.optimizers import parameters_of
 from stoker._compat.modules import parameter_table
 from stoker._script.lines import site_of_making
+from stoker._watch.parts import parameter_ids
 from stoker._watch.patches import intercepting
 from stoker._watch.sites import Site, user_site
 
@@ -68,9 +69,9 @@ class Inventory:
         chosen = list(stepped)
         alive = [optimizer for one in self._optimizers if (optimizer := one()) is not None]
         alive = [optimizer for optimizer in alive if optimizer not in self._retired]
-        held = {id(p) for optimizer in chosen for p in parameters_of(optimizer)}
+        held = parameter_ids(chosen)
         for optimizer in reversed(alive):
-            if held.isdisjoint(own := set(map(id, parameters_of(optimizer)))):
+            if held.isdisjoint(own := parameter_ids([optimizer])):
                 chosen.append(optimizer)
                 held |= own
         return sorted(chosen, key=lambda one: alive.index(one) if one in alive else len(alive))
@@ -81,7 +82,7 @@ class Inventory:
         inner = {id(child) for module in modules for child in module.children()}
         roots = [module for module in modules if id(module) not in inner]
         held = {id(root): {id(p): p for p in root.parameters()} for root in roots}
-        wanted = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
+        wanted = parameter_ids(optimizers)
         for root in roots:
             if root not in self._retired:
                 wanted |= {key for key, p in held[id(root)].items() if p.grad is not None}

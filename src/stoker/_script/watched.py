@@ -6,8 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from stoker._algorithms.optimizers import parameters_of
-from stoker._watch.parts import UsersStep
+from stoker._watch.parts import UsersStep, parameter_ids
 from stoker._watch.run import watch
 
 
@@ -41,18 +40,14 @@ class Watched:
             self.run.__exit__(None, error if concludes else _Dropped(), None)
 
     def holds(self, models: list[nn.Module], optimizers: list[Optimizer]) -> bool:
-        same_optimizers = _ids(optimizers) == _ids(self._optimizers)
+        same_optimizers = parameter_ids(optimizers) == parameter_ids(self._optimizers)
         return same_optimizers and set(map(id, models)) == set(map(id, self._models))
 
     def is_covered_by(self, stepped: list[Optimizer]) -> bool:
-        held = _ids(stepped)
-        is_new = held.isdisjoint(_ids(self._optimizers))
-        return is_new or all(not held.isdisjoint(_ids([one])) for one in self._optimizers)
+        held = parameter_ids(stepped)
+        is_new = held.isdisjoint(parameter_ids(self._optimizers))
+        return is_new or all(not held.isdisjoint(parameter_ids([one])) for one in self._optimizers)
 
     def is_apart_from(self, stepped: list[Optimizer]) -> bool:
         """Whether the script has gone on to train something else."""
-        return _ids(stepped).isdisjoint(map(id, self.model.parameters()))
-
-
-def _ids(optimizers: list[Optimizer]) -> set[int]:
-    return {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        return parameter_ids(stepped).isdisjoint(map(id, self.model.parameters()))

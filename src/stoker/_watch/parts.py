@@ -1,7 +1,7 @@
 """The user's models and optimizers, in the form that extensions expect."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker._algorithms.base import Algorithm
+from stoker._algorithms.optimizers import parameters_of
 from stoker._compat.modules import child_table
 from stoker._errors import InvalidStateError, InvalidTypeError
 from stoker._probing.sandbox import in_sandbox
@@ -55,6 +56,10 @@ class LearningRates:
             rate = optimizer.param_groups[0].get("lr")
             is_tensor = type(rate) is not float and isinstance(rate, Tensor)
             self._used[key] = rate.detach().clone() if is_tensor else rate  # type: ignore[union-attr]
+
+
+def parameter_ids(optimizers: Iterable[Optimizer]) -> set[int]:
+    return {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
 
 
 def _named(argument: str, given: Any, kind: type) -> list[tuple[str, Any]]:

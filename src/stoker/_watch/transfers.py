@@ -13,6 +13,7 @@ from torch import Tensor
 from stoker._errors import InvalidTypeError
 from stoker._media.base import Media
 from stoker._utils.devices import to_floats
+from stoker._utils.shards import local_part
 
 Numbers = dict[str, float]
 _has_ended = methodcaller("query")  # It asks a CUDA event, without waiting for it.
@@ -77,7 +78,7 @@ def _start_copy(key: str, value: Tensor, events: list[Any]) -> Tensor:
     if value.numel() != 1 or value.is_complex():
         raise _not_a_number(key, value)
     # Reading a sharded tensor as a whole would be a collective.
-    own = value.detach().to_local() if hasattr(value, "to_local") else value.detach()  # type: ignore[attr-defined]
+    own = local_part(value).detach()
     if not own.is_cuda:
         return own.reshape(()).clone()
     copy = own.reshape(()).to("cpu", non_blocking=True)

@@ -172,12 +172,18 @@ class Checkups:
             self._reporter.report([*report.findings, *note], step)
 
     def _evidence(self, occasion: Occasion, is_last: bool) -> Evidence:
-        notes, step, rates = self._notes, self._progress.step, self._notes.rates
-        seen = Evidence(
-            occasion, step, is_last, notes.curve, notes.scores, rates.is_warming_up, notes.kept
+        notes = self._notes
+        return Evidence(
+            occasion,
+            self._progress.step,
+            is_last,
+            notes.curve,
+            notes.scores,
+            notes.rates,
+            notes.initial,
+            notes.kept,
+            self.need_not_fall,
         )
-        seen.rates, seen.initial, seen.need_not_fall = rates, notes.initial, self.need_not_fall
-        return seen
 
     def _is_after_score(self) -> bool:
         """After 1, 2, 4, ... epochs. A stream waits for a checkup, which has batches kept."""

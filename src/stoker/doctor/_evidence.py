@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from stoker._probing.refusals import UncheckableError
 from stoker._run.findings import Finding
-from stoker.doctor._checks.curves import LossCurve, Rates
+from stoker.doctor._checks.curves import LossCurve, Rates, Score
 from stoker.doctor._initial_weights import Moments
 from stoker.doctor._kept_batches import size_of
 from stoker.doctor._patient import TracedPatient
@@ -46,7 +46,6 @@ class Evidence:
         is_last: the run ends at this step.
         scores: for each validation key, the step, its loss, its accuracy or NaN, and the
             training loss.
-        warming_up: the learning rate is still rising.
         kept: the latest real batches, if the training data cannot be read on the side.
         budget: what this symptom's experiments may still spend.
         results: what they have measured, for those that come after them.
@@ -58,14 +57,13 @@ class Evidence:
     step: int
     is_last: bool
     curve: LossCurve
-    scores: dict[str, list[tuple[int, float, float, float]]]
-    warming_up: bool
+    scores: dict[str, list[Score]]
+    rates: Rates
+    initial: Moments
     kept: list[Any]
+    need_not_fall: Callable[[], bool]
     budget: Budget = field(default_factory=Budget)
     results: dict[str, Any] = field(default_factory=dict)
-    rates: Rates = field(default_factory=Rates)
-    initial: Moments = field(default_factory=dict)
-    need_not_fall: Callable[[], bool] = bool
     _read: tuple[int, list[Any]] = (0, [])
 
     def batches(self, patient: TracedPatient, count: int) -> list[Any]:

@@ -106,7 +106,7 @@ class LossRecorder(TorchFunctionMode):
         """The nodes among a call's operands, by their tensor's id."""
         if name.endswith("_like") or name.startswith("new_") or name == "requires_grad_":
             return None
-        tensors = tensors_in(args[:1], {}) if name in _TAKE_A_FORM else tensors_in(args, kwargs)
+        tensors = operands_of(args[:1], {}) if name in _TAKE_A_FORM else operands_of(args, kwargs)
         nodes = {id(x): node for x in tensors if (node := self.node_of(x))}
         if name == "backward":
             self.graph.losses += [node for node in nodes.values() if node.shape.numel() == 1][:1]
@@ -146,7 +146,7 @@ class LossRecorder(TorchFunctionMode):
             self._link(node, call._replace(result=index), nodes)
 
     def _link(self, node: Node, call: Call, nodes: dict[int, Node]) -> None:
-        inputs, tensors = list(nodes.values()), tensors_in(call.args, call.kwargs)
+        inputs, tensors = list(nodes.values()), operands_of(call.args, call.kwargs)
         matrices = [x for x in inputs if x.of_weights and len(x.shape) > 1]
         is_layer = node.name.startswith(_LAYERS) and 0 < len(matrices) < len(tensors)
         if is_layer or not _is_repeatable(node.name, call):
@@ -170,7 +170,7 @@ class LossRecorder(TorchFunctionMode):
         return node
 
 
-def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def operands_of(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     found = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):

@@ -11,6 +11,7 @@ from stoker._compat.dispatch import without_interception
 from stoker._utils.devices import is_dense
 from stoker.doctor._trace import Comparison, Gradient
 
+IGNORE_INDEX = -100
 CLASS_LOSSES = ("cross_entropy", "nll_loss")
 BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 VALUE_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
@@ -38,12 +39,12 @@ def compare(
     if not target.numel() or not prediction.ndim:
         return found
     if function in CLASS_LOSSES and prediction.ndim > 1:
-        _read_classes(found, prediction, target, options.get("ignore_index", -100))
+        _read_classes(found, prediction, target, options.get("ignore_index", IGNORE_INDEX))
     elif prediction.shape == target.shape and function not in CLASS_LOSSES:
         rows = max(2, _MAX_ELEMENTS // target[0].numel())
         prediction, target = prediction[:rows].float(), target[:rows].float()
         if function in BINARY_LOSSES and options.get("reduction") == "none" and (target == 0).any():
-            counted = (target != -1) & (target != -100)  # The user masks these afterwards.
+            counted = (target != -1) & (target != IGNORE_INDEX)  # The user masks these afterwards.
             if not counted.all():
                 prediction, target = prediction[counted], target[counted]
         _read_values(found, prediction, target)

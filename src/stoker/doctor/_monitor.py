@@ -241,8 +241,5 @@ class RunMonitor:
         if found or own is None or len(labels) >= _MAX_LABEL_BATCHES:
             self._notes.labels = None
 
-    def _index(self) -> ModelIndex:
-        return ModelIndex(self._subject.algorithm)
-
     def _is_lazy(self) -> bool:
-        return any(map(nn.parameter.is_lazy, self._index().parameter_names))
+        return any(map(nn.parameter.is_lazy, ModelIndex(self._subject.algorithm).parameter_names))

@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker._parallel import ranks
 from stoker._utils.stateful import load_fields, save_fields
-from stoker.doctor._checks.curves import LossCurve, Rates
+from stoker.doctor._checks.curves import LossCurve, Rates, Score
 from stoker.doctor._initial_weights import Moments
 from stoker.doctor._spikes import Suspects
 
@@ -42,7 +42,7 @@ class DoctorNotes:
     last_checkup: int = 0
     replays: int = 0
     rates: Rates = field(default_factory=Rates)
-    scores: dict[str, list[tuple[int, float, float, float]]] = field(default_factory=dict)
+    scores: dict[str, list[Score]] = field(default_factory=dict)
     labels: list[list[int]] | None = None
     investigated: list[str] = field(default_factory=list)
     blamed: list[str] = field(default_factory=list)

@@ -25,12 +25,10 @@ from stoker.doctor._loss_recorder import (
     WEIGHT_LAYERS,
     LossRecorder,
     dropout_setting,
-    tensors_in,
+    operands_of,
 )
 from stoker.doctor._model_index import ModelIndex, layer_of
 from stoker.evaluation import Pipeline
-
-__all__ = ["WEIGHT_LAYERS", "StepTracer", "copied", "is_outer"]
 
 _VIEWS: tuple[str, ...] = ("View", "Reshape", "Unsafe", "Squeeze", "Unsqueeze", "Transpose")
 _VIEWS += ("TBack", "Permute", "Clone", "Slice", "Select", "IndexBack", "Expand", "ToCopy", "Alias")
@@ -129,7 +127,7 @@ class StepTracer(TorchFunctionMode):
             return None
         place = self._stack[-1] if self._stack else None
         self.trace.functions.append(_trace.FunctionCall(name, place))
-        tensors = tensors_in(args, kwargs)
+        tensors = operands_of(args, kwargs)
         weighted = self._note_leaves(tensors, name, place)
         if len(tensors) > 1:
             self._note_pair(name, tensors[0], tensors[1], kwargs, place)

@@ -14,7 +14,8 @@ from stoker._watch.loop_bugs.events import Listener
 from stoker._watch.sites import Site, with_site
 from stoker.doctor._patient import finding
 
-_HABIT = 3  # What a loop does at so many updates in a row, it does not do by chance.
+_EVERY_TIME = 8
+_STREAK = 3  # What a loop does at so many updates in a row, it does not do by chance.
 
 
 @dataclass
@@ -61,9 +62,10 @@ class Check(Listener):
 
     def conclude(self) -> None: ...
 
-    def is_habit(self, key: Hashable, happened: bool) -> bool:
+    def has_streak(self, key: Hashable, happened: bool) -> bool:
+        """Count one more update, and say whether it has now happened at several in a row."""
         self._streaks[key] = self._streaks[key] + 1 if happened else 0
-        return self._streaks[key] >= _HABIT
+        return self._streaks[key] >= _STREAK
 
     def report(
         self,
@@ -77,3 +79,8 @@ class Check(Listener):
         if code not in self.loop.reported:
             self.loop.reported.add(code)
             self.loop.report(finding(code, with_site(message, site), fix, severity, where=where))
+
+
+def is_due(count: int) -> bool:
+    """Whether to look at this occurrence: each of the first few, then each power of two."""
+    return count <= _EVERY_TIME or count.bit_count() == 1

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from stoker._run.findings import Finding
 from stoker._watch.loader_calls import LoaderCalls
-from stoker._watch.loop_bugs.base import Check, Loop
+from stoker._watch.loop_bugs.base import Check, Loop, is_due
 from stoker._watch.loop_bugs.clipping import Clipping
 from stoker._watch.loop_bugs.events import Calls
 from stoker._watch.loop_bugs.gradients import Gradients
@@ -24,7 +24,6 @@ from stoker._watch.sites import user_site
 
 # A window ends after so many steps with an update, or else after so many steps.
 _FIRST_WINDOW, _LATER_WINDOW = (10, 300), (4, 40)
-_EVERY_TIME = 8  # After so many occasions of one kind, only each power of two opens a window.
 _LOOK_SPACING = 1.25
 
 
@@ -143,8 +142,7 @@ class LoopChecks:
 
     def _consider_window(self, occasion: str) -> None:
         self._occasions[occasion] += 1
-        count = self._occasions[occasion]
-        if self._is_attached and (count <= _EVERY_TIME or count.bit_count() == 1):
+        if self._is_attached and is_due(self._occasions[occasion]):
             self._open_window(*_LATER_WINDOW)
 
     def _open_window(self, updates: int, steps: int) -> None:

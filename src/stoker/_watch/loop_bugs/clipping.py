@@ -69,7 +69,7 @@ class Clipping(Check):
             return
         self._updated_at |= dict.fromkeys(map(id, parameters), self.loop.backwards)
         is_idle = bool(self._idle_clip) and not self._has_clipped
-        if self.is_habit("idle", is_idle) and self._idle_clip:
+        if self.has_streak("idle", is_idle) and self._idle_clip:
             self.report(
                 "misplaced-clipping",
                 "The gradients are clipped after the optimizer's step or before the backward "
@@ -77,7 +77,7 @@ class Clipping(Check):
                 "Clip between `backward()` and `optimizer.step()`.",
                 self._idle_clip[0],
             )
-        if self.is_habit("scaled", self._scales and not self._ever_unscales):
+        if self.has_streak("scaled", self._scales and not self._ever_unscales):
             self.report(
                 "scaled-gradients",
                 "A `GradScaler` scales the loss, but the optimizer steps on gradients that were "

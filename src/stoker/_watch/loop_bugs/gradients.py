@@ -30,7 +30,7 @@ class Backward:
 
 
 @dataclass
-class Ledger:
+class Accumulation:
     """One optimizer's backward passes since its last update.
 
     Attributes:
@@ -61,116 +61,116 @@ class Gradients(Check):
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._ledgers: dict[frozenset[int], Ledger] = {}
+        self._pending: dict[frozenset[int], Accumulation] = {}
         self._scaler_steps = 0
 
-    def _ledger_of(self, optimizer: Optimizer) -> Ledger | None:
+    def _pending_of(self, optimizer: Optimizer) -> Accumulation | None:
         """Optimizers are known by their parameters, as SAM and libraries wrap one in another."""
-        if not self._ledgers:  # By now lazy modules have their parameters.
+        if not self._pending:  # By now lazy modules have their parameters.
             for given in self.loop.optimizers:
-                ledger = Ledger(type(given).__name__, WeightSample(given))
-                self._ledgers[frozenset(map(id, parameters_of(given)))] = ledger
-        return self._ledgers.get(frozenset(map(id, parameters_of(optimizer))))
+                pending = Accumulation(type(given).__name__, WeightSample(given))
+                self._pending[frozenset(map(id, parameters_of(given)))] = pending
+        return self._pending.get(frozenset(map(id, parameters_of(optimizer))))
 
     def before_backward(self, loss: Tensor | None) -> None:
         loop = self.loop
-        if loop.optimizers and not self._ledgers:
-            self._ledger_of(loop.optimizers[0])
+        if loop.optimizers and not self._pending:
+            self._pending_of(loop.optimizers[0])
         is_mean = loss is not None and is_plain_mean(loss)
-        for ledger in self._ledgers.values():
-            size = ledger.sample.gradient_size()
-            ledger.size_used = None
-            del ledger.passes[:-_LONGEST_ACCUMULATION]
-            ledger.passes.append(
+        for pending in self._pending.values():
+            size = pending.sample.gradient_size()
+            pending.size_used = None
+            del pending.passes[:-_LONGEST_ACCUMULATION]
+            pending.passes.append(
                 Backward(loop.site, is_mean, loop.steps, loop.batches, loop.updates, size)
             )
 
     def after_backward(self) -> None:
-        for ledger in self._ledgers.values():
-            if not ledger.passes:
+        for pending in self._pending.values():
+            if not pending.passes:
                 continue
-            last = ledger.passes[-1]
-            last.size_after = ledger.sample.gradient_size()
-            ledger.unused_passes += last.size_after != last.size_before
-            if not (self.loop.updates or self._scaler_steps) and ledger.unused_passes:
-                wasted = sum(not one.size_before for one in ledger.passes) > _WASTED_PASSES
+            last = pending.passes[-1]
+            last.size_after = pending.sample.gradient_size()
+            pending.unused_passes += last.size_after != last.size_before
+            if not (self.loop.updates or self._scaler_steps) and pending.unused_passes:
+                wasted = sum(not one.size_before for one in pending.passes) > _WASTED_PASSES
                 # Adversarial training makes many passes for one batch.
                 steps = max(self.loop.steps, self.loop.batches) > _WASTED_PASSES
                 if (wasted and steps) or self.loop.steps > _LONGEST_ACCUMULATION:
-                    self._report_no_step(ledger)
+                    self._report_no_step(pending)
 
     def before_clip(self, parameters: list[Tensor], max_norm: float | None) -> None:
         self.before_unscale()
 
     def before_unscale(self) -> None:
-        for ledger in self._ledgers.values():
-            if ledger.size_used is None and len(ledger.passes) > 1:
-                ledger.size_used = ledger.sample.gradient_size()
+        for pending in self._pending.values():
+            if pending.size_used is None and len(pending.passes) > 1:
+                pending.size_used = pending.sample.gradient_size()
 
     def before_scaler_step(self, scaler: Any, optimizer: Optimizer) -> None:
         self._scaler_steps += 1
-        if ledger := self._ledger_of(optimizer):
-            ledger.has_stepped = True
+        if pending := self._pending_of(optimizer):
+            pending.has_stepped = True
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if ledger := self._ledger_of(optimizer):
-            ledger.has_stepped = True
-            ledger.passes_before_step = self.loop.backwards
-            if not (size := ledger.sample.gradient_size()) or ledger.size_used is None:
-                ledger.size_used = size
+        if pending := self._pending_of(optimizer):
+            pending.has_stepped = True
+            pending.passes_before_step = self.loop.backwards
+            if not (size := pending.sample.gradient_size()) or pending.size_used is None:
+                pending.size_used = size
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if not (ledger := self._ledger_of(optimizer)):
+        if not (pending := self._pending_of(optimizer)):
             return
         if not self.loop.backwards:
-            self._check_for_backward(ledger)
-        feeding = [one for one in ledger.passes if one.size_after != one.size_before]
-        if feeding and ledger.batches is not None:
-            self._check_clearing(ledger, feeding)
-            if ledger.passes_before_step == self.loop.backwards:  # No closure made more of them.
-                self._check_discarding(ledger, feeding)
-                self._check_dividing(ledger, feeding)
-        ledger.passes, ledger.batches, ledger.size_used = [], self.loop.batches, None
+            self._check_for_backward(pending)
+        feeding = [one for one in pending.passes if one.size_after != one.size_before]
+        if feeding and pending.batches is not None:
+            self._check_clearing(pending, feeding)
+            if pending.passes_before_step == self.loop.backwards:  # No closure made more of them.
+                self._check_discarding(pending, feeding)
+                self._check_dividing(pending, feeding)
+        pending.passes, pending.batches, pending.size_used = [], self.loop.batches, None
 
     def on_window_end(self) -> None:
-        for ledger in self._ledgers.values():
-            ledger.passes, ledger.batches = [], None
+        for pending in self._pending.values():
+            pending.passes, pending.batches = [], None
 
     def conclude(self) -> None:
         # One of several optimizers may be meant to start late, so that needs a longer run.
         is_long = self.loop.steps >= _LONGEST_ACCUMULATION or not self.loop.updates
-        for ledger in self._ledgers.values():
-            if is_long and not ledger.has_stepped and ledger.unused_passes > 1:
-                self._report_no_step(ledger)
+        for pending in self._pending.values():
+            if is_long and not pending.has_stepped and pending.unused_passes > 1:
+                self._report_no_step(pending)
 
-    def _report_no_step(self, ledger: Ledger) -> None:
-        if "no-optimizer-step" not in self.loop.reported and not ledger.sample.has_moved():
+    def _report_no_step(self, pending: Accumulation) -> None:
+        if "no-optimizer-step" not in self.loop.reported and not pending.sample.has_moved():
             self.report(
                 "no-optimizer-step",
-                f"{ledger.unused_passes} backward passes gave gradients to the parameters of "
-                f"{ledger.name}, but its `step` was never called, and they have not changed.",
+                f"{pending.unused_passes} backward passes gave gradients to the parameters of "
+                f"{pending.name}, but its `step` was never called, and they have not changed.",
                 "Call `optimizer.step()`, with the parentheses, after `backward()`.",
                 self.loop.site,
                 "warning" if self.loop.updates else "error",
             )
 
-    def _check_for_backward(self, ledger: Ledger) -> None:
-        is_idle = not ledger.size_used and not ledger.sample.has_moved()
-        if self.is_habit(("idle", id(ledger)), is_idle):
+    def _check_for_backward(self, pending: Accumulation) -> None:
+        is_idle = not pending.size_used and not pending.sample.has_moved()
+        if self.has_streak(("idle", id(pending)), is_idle):
             self.report(
                 "no-backward",
-                f"{ledger.name} steps with no gradients: `backward` is never called, and the "
+                f"{pending.name} steps with no gradients: `backward` is never called, and the "
                 "weights do not change.",
                 "Call `loss.backward()`, with the parentheses, before `optimizer.step()`.",
                 user_site(),
                 "error",
             )
 
-    def _check_clearing(self, ledger: Ledger, feeding: list[Backward]) -> None:
-        if self.is_habit(("stale", id(ledger)), all(one.size_before for one in ledger.passes)):
+    def _check_clearing(self, pending: Accumulation, feeding: list[Backward]) -> None:
+        if self.has_streak(("stale", id(pending)), all(one.size_before for one in pending.passes)):
             self.report(
                 "no-zero-grad",
-                f"The gradients of {ledger.name} are never cleared: each backward pass adds to "
+                f"The gradients of {pending.name} are never cleared: each backward pass adds to "
                 "those of all earlier updates.",
                 "Call `optimizer.zero_grad()` once for each update, before `backward()` or after "
                 "`step()`.",
@@ -178,13 +178,13 @@ class Gradients(Check):
                 "error",
             )
 
-    def _check_discarding(self, ledger: Ledger, feeding: list[Backward]) -> None:
+    def _check_discarding(self, pending: Accumulation, feeding: list[Backward]) -> None:
         last = feeding[-1]
-        if self.is_habit(("wiped", id(ledger)), bool(last.size_after) and not ledger.size_used):
+        if self.has_streak(("wiped", id(pending)), bool(last.size_after) and not pending.size_used):
             self.report(
                 "discarded-gradients",
                 "The gradients are cleared between `backward()` and the `step()` of "
-                f"{ledger.name}, so it steps without gradients.",
+                f"{pending.name}, so it steps without gradients.",
                 "Use the order `zero_grad()`, `backward()`, `step()`.",
                 user_site(),
                 "error",
@@ -197,7 +197,7 @@ class Gradients(Check):
             and (one.batches < last.batches or one.steps < last.steps)
         ]
         is_losing = bool(lost) and not last.size_before and self._scaler_steps <= self.loop.updates
-        if self.is_habit(("lost", id(ledger)), is_losing):
+        if self.has_streak(("lost", id(pending)), is_losing):
             self.report(
                 "discarded-gradients",
                 f"Each update follows {len(lost) + 1} batches, but the gradients are cleared "
@@ -206,7 +206,7 @@ class Gradients(Check):
                 last.site,
             )
 
-    def _check_dividing(self, ledger: Ledger, feeding: list[Backward]) -> None:
+    def _check_dividing(self, pending: Accumulation, feeding: list[Backward]) -> None:
         first, last, count = feeding[0], feeding[-1], len(feeding)
         is_summed = (
             count > 1
@@ -214,13 +214,13 @@ class Gradients(Check):
             and all(one.size_before for one in feeding[1:])
             and all(one.is_mean and one.site == last.site for one in feeding)
             and first.updates == last.updates
-            and ledger.size_used == last.size_after  # The gradients were not divided either.
+            and pending.size_used == last.size_after  # The gradients were not divided either.
         )
-        if self.is_habit(("summed", id(ledger)), is_summed):
+        if self.has_streak(("summed", id(pending)), is_summed):
             # The parts of one batch may be terms of one loss, such as a sequence's chunks.
-            batches = self.loop.batches - (ledger.batches or 0)
+            batches = self.loop.batches - (pending.batches or 0)
             are_batches = batches >= count or last.steps > first.steps
-            is_sure = are_batches or (not batches and len(self._ledgers) == 1)
+            is_sure = are_batches or (not batches and len(self._pending) == 1)
             self.report(
                 "undivided-accumulation",
                 f"Each update adds up the gradients of {count} mean losses without dividing, so "

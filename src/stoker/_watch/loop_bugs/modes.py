@@ -80,7 +80,7 @@ class Modes(Check):
         is_left = name in self._ever_training and name not in self._modes_seen
         self._modes_seen.discard(name)
         self._has_backward = False
-        if self.is_habit(name, is_left):
+        if self.has_streak(name, is_left):
             inside = set(owner.modules())
             if off := [name for name, layer in self._layers.items() if layer in inside]:
                 self.report(

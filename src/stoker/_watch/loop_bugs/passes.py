@@ -30,7 +30,6 @@ class Pass:
     loader: weakref.ref[DataLoader[Any]]
     iterator: weakref.ref[Any]
     site: Site | None
-    backwards_before: int
     batches: int = 0
     is_exhausted: bool = False
     is_trained_on: bool = False
@@ -72,9 +71,7 @@ class Passes(Check):
     def on_pass(self, loader: DataLoader[Any], iterator: Any) -> None:
         if self.is_trained_on(loader):
             self.count_epoch("seen")
-        self.latest = Pass(
-            weakref.ref(loader), weakref.ref(iterator), user_site(), self.loop.backwards
-        )
+        self.latest = Pass(weakref.ref(loader), weakref.ref(iterator), user_site())
         self._passes[iterator] = self.latest
 
     def on_batch(self, iterator: Any, batch: Any) -> None:
@@ -117,7 +114,7 @@ class Passes(Check):
             dataset, main_examples, main_trained = self._main
             is_held_out = dataset != id(loader.dataset) and 2 * examples <= main_examples
             is_alone = all(one is source or one.is_over for one in self._passes.values())
-            if self.is_habit("held out", is_held_out and is_alone and trained == main_trained):
+            if self.has_streak("held out", is_held_out and is_alone and trained == main_trained):
                 self.report(
                     "trains-on-validation",
                     f"After a pass over {main_examples} shuffled examples, the optimizer also "

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker._algorithms.optimizers import parameters_of
 from stoker._compat.loops import loss_kernels
 from stoker._utils.modules import plain_name
-from stoker._watch.loop_bugs.base import Check, Loop
+from stoker._watch.loop_bugs.base import Check, Loop, is_due
 from stoker._watch.loop_bugs.events import before_forward
 from stoker._watch.loop_bugs.modes import USE_EVAL_MODE, minds_its_mode
+from stoker._watch.parts import parameter_ids
 from stoker._watch.patches import LoopThread, intercepting
 from stoker._watch.sites import user_site
 
-_EVERY_TIME = 8  # After so many stretches without gradients, only each power of two is followed.
 _RARE = 3  # So many steps lie between two counts of right answers that are not for the step's log.
 
 
@@ -39,7 +38,7 @@ class Scoring(Check):
         self._stretches = self._stretch_step = self._scores = 0
 
     def on_attach(self, stack: ExitStack) -> None:
-        trained = {id(p) for optimizer in self.loop.optimizers for p in parameters_of(optimizer)}
+        trained = parameter_ids(self.loop.optimizers)
         # Of the layers that follow a trained one, the first: a frozen teacher's do not count.
         is_trained = False
         for name, module in self.loop.model.named_modules():
@@ -68,8 +67,7 @@ class Scoring(Check):
         self._stretches += 1
         self._is_rare = self.loop.steps - self._stretch_step >= _RARE
         self._stretch_step = self.loop.steps
-        is_due = self._stretches <= _EVERY_TIME or self._stretches.bit_count() == 1
-        if is_due and self._training_input is not None:
+        if is_due(self._stretches) and self._training_input is not None:
             for owner, name in loss_kernels():
                 self._patches.enter_context(intercepting(owner, name, self._loss))
             for name in ("__eq__", "eq") if self._is_rare else ():

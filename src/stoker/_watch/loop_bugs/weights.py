@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from stoker._algorithms.optimizers import parameters_of
+from stoker._utils.shards import local_part
 
 _SAMPLED = 4
 
@@ -33,7 +34,5 @@ class WeightSample:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    values = tensor.detach()
-    if hasattr(values, "to_local"):  # A sharded tensor's norm would talk to the other ranks.
-        return values.to_local()
+    values = local_part(tensor).detach()  # A sharded tensor's norm would be a collective.
     return values.coalesce().values() if values.is_sparse else values

@@ -28,6 +28,9 @@ _OVERFIT_SCORES, _OVERFIT_ACCURACY_GAIN, _OVERFIT_TRAIN_FALL = 3, 0.02, 0.1
 _OVERFIT_RISE_OF_BEST, _OVERFIT_RISE_OF_FALL, _OVERFIT_SIGMAS = 0.25, 0.05, 4
 _SIGMA_PER_MAD, _SIGMA_PER_BEND = 1.48, 0.51  # These hold for normal noise.
 
+# A step, the validation loss and accuracy (or NaN), and the training loss.
+Score = tuple[int, float, float, float]
+
 
 class Rates(NamedTuple):
     """The learning rate, read once a block.
@@ -206,10 +209,7 @@ class LossCurve:
         )
 
 
-def overfitting(
-    name: str, scores: list[tuple[int, float, float, float]], start: float
-) -> Finding | None:
-    """Each score is a step, the validation loss and accuracy (or NaN), and the training loss."""
+def overfitting(name: str, scores: list[Score], start: float) -> Finding | None:
     losses = [score[1] for score in scores]
     index = losses.index(min(losses))
     if len(scores) - index <= _OVERFIT_SCORES:

@@ -12,11 +12,11 @@ from stoker._probing.refusals import UncheckableError
 from stoker._run.findings import Finding
 from stoker.doctor._checks import reruns
 from stoker.doctor._checks.parameters import has_shut_gate
+from stoker.doctor._loss_recorder import WEIGHT_LAYERS
 from stoker.doctor._model_index import layer_of, listed, owner
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Activation, Gradient, Trace
-from stoker.doctor._tracing import WEIGHT_LAYERS
 
 _MIN_LAYERS, _RECURRENT_GATES, _ATTENTION_INPUTS = 3, 4, 3
 # The first quarter's gradient, and the first half's, as shares of the largest.

@@ -19,6 +19,7 @@ _EXCESS_OF_CHANCE, _MIN_EXCESS, _MAX_EXCESS = 1.5, 3, 10
 # A fresh layer's outputs are up to about 1 in size, and an error of that size soon goes.
 _SQUARED_ERROR_OVER_CHANCE, _SMALL_ERROR, _SMALL_ERROR_OVER_CHANCE = 50, 1.0, 2500
 _SHIFTS = ("add", "sub", "mul", "where", "setitem", "scatter", "scatter_add")
+SAME_SHAPE_FIX = "Give both the same shape, for example with `prediction.reshape(target.shape)`."
 _TARGET_FIX = (
     "Use class indices from 0, as `torch.long`. Give binary targets as floats from 0 to 1. Use "
     "`ignore_index` only for targets that should not count."
@@ -77,8 +78,7 @@ def loss_broadcast(patient: TracedPatient) -> Finding | None:
         f"{tuple(target)}. They broadcast, so each prediction is compared with all targets, and "
         "the best that the model can do is to predict their mean."
     )
-    fix = "Give both the same shape, for example with `prediction.reshape(target.shape)`."
-    return finding("loss-broadcast", message, fix, "error")
+    return finding("loss-broadcast", message, SAME_SHAPE_FIX, "error")
 
 
 def initial_loss(patient: TracedPatient) -> Finding | None:

@@ -15,6 +15,7 @@ from stoker._probing.refusals import UncheckableError
 from stoker._reachable.kinds import is_users
 from stoker._utils import rng, trees
 from stoker.doctor._dry_run import trace_step
+from stoker.doctor._loss_recorder import RECURRENT
 from stoker.doctor._model_index import owner
 from stoker.doctor._patient import TracedPatient
 from stoker.doctor._sampling import tensors_of
@@ -24,7 +25,6 @@ from stoker.doctor._tracing import copied
 Outputs = list[tuple[str, Tensor]]
 # From the outputs for the original and the changed input, it tells whether the change got through.
 Leaks = Callable[[Tensor, Tensor], bool]
-RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
 _ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward", "softmax"}
 _ROUNDING_EPSILONS, _HALF_PRECISION_EPSILONS, _NEGLIGIBLE_CHANGE = 50, 4, 1e-4
 _MAX_KEPT_VALUES = 2**14

@@ -15,11 +15,11 @@ from stoker.doctor._patient import TracedPatient, finding
 
 _POINTS = 40
 _MIN_STEPS, _MAX_STEPS = 10, 2000
-_EARLY_END = 0.7  # A schedule that ends within this share of the run is too short.
-_ZERO_RATE, _NEGATIVE_RATE = 1e-4, -1e-6  # These are shares of the peak rate.
+EARLY_END = 0.7  # A schedule that ends within this share of the run is too short.
+ZERO_RATE, _NEGATIVE_RATE = 1e-4, -1e-6  # These are shares of the peak rate.
 _STILL_RISING = 1.02  # The rate grows by this factor in a quarter of the run after its end.
 _FROM_STEP_ALONE = (schedulers.LambdaLR, schedulers.OneCycleLR, schedulers.CyclicLR)
-_CYCLES = (schedulers.CyclicLR, schedulers.CosineAnnealingWarmRestarts)
+CYCLES = (schedulers.CyclicLR, schedulers.CosineAnnealingWarmRestarts)
 _FIX = (
     "Count the schedule in the unit that it is stepped in: `GradientDescent(scheduler=...)` steps "
     "at every update, so epochs × len(loader) times; `StepScheduler` steps once per epoch."
@@ -34,7 +34,7 @@ def bad_schedule(patient: TracedPatient) -> Iterator[Finding]:
             raise UncheckableError("the run's length is not known. Pass steps=.")
         if problem := _judge(scheduler, steps):
             message = f"The {type(scheduler).__name__} is stepped {steps} times, but {problem}."
-            meant = isinstance(scheduler, _CYCLES)
+            meant = isinstance(scheduler, CYCLES)
             yield finding("bad-schedule", message, _FIX, "note" if meant else "warning")
 
 
@@ -45,7 +45,7 @@ def _groups(scheduler: Any) -> list[dict[str, Any]]:
 def _judge(scheduler: Any, steps: int) -> str | None:
     if type(scheduler) is schedulers.OneCycleLR and scheduler.total_steps < steps:
         return f"it ends after {scheduler.total_steps}, and will raise an error there"
-    if type(scheduler) is schedulers.CosineAnnealingLR and scheduler.T_max < _EARLY_END * steps:
+    if type(scheduler) is schedulers.CosineAnnealingLR and scheduler.T_max < EARLY_END * steps:
         return (
             f"the learning rate reaches its minimum at step {scheduler.T_max}, and then climbs "
             "again"
@@ -61,11 +61,15 @@ def _judge(scheduler: Any, steps: int) -> str | None:
             f"its warm-up lasts longer than the run: the learning rate is only {peak:.2g} at the "
             "end, and still rising"
         )
-    alive = [point for point, rate in zip(points, rates, strict=True) if rate > _ZERO_RATE * peak]
+    alive = [point for point, rate in zip(points, rates, strict=True) if rate > ZERO_RATE * peak]
     last = max(alive, default=0)
-    if last < _EARLY_END * steps and steps >= _MIN_STEPS and not isinstance(scheduler, _CYCLES):
+    if last < EARLY_END * steps and steps >= _MIN_STEPS and not isinstance(scheduler, CYCLES):
         return f"the learning rate is almost zero ({rates[-1]:.1g}) from about step {last + 1} on"
     return None
+
+
+def highest_rate(optimizer: Any) -> float:
+    return max(float(group["lr"]) for group in optimizer.param_groups)
 
 
 def rates_at(scheduler: Any, points: list[int]) -> list[float]:
@@ -83,19 +87,19 @@ def rates_at(scheduler: Any, points: list[int]) -> list[float]:
             while done < point:
                 scheduler.step()
                 done += 1
-            rates.append(max(float(group["lr"]) for group in scheduler.optimizer.param_groups))
+            rates.append(highest_rate(scheduler.optimizer))
         return rates
 
 
 def _rate_when_told(scheduler: Any, count: int) -> float:
     step_scheduler(scheduler, count)
-    return max(float(group["lr"]) for group in scheduler.optimizer.param_groups)
+    return highest_rate(scheduler.optimizer)
 
 
 def _can_jump(scheduler: Any) -> bool:
     if type(scheduler) is schedulers.SequentialLR:
         return all(_can_jump(inner) for _, inner in phases_of(scheduler))
-    return bool(closed_form(scheduler)) or type(scheduler) in (*_FROM_STEP_ALONE, *_CYCLES)
+    return bool(closed_form(scheduler)) or type(scheduler) in (*_FROM_STEP_ALONE, *CYCLES)
 
 
 def _jump(scheduler: Any, step: int) -> float:

@@ -14,7 +14,7 @@ from stoker._run.findings import Finding
 from stoker._utils import trees
 from stoker.doctor._checks.forks import forked, has_rates, micro_batches, rates_for, updater_to_fork
 from stoker.doctor._checks.losses import supervised
-from stoker.doctor._checks.schedules import rates_at
+from stoker.doctor._checks.schedules import highest_rate, rates_at
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._trace import Comparison
 from stoker.doctor._tracing import StepTracer
@@ -108,8 +108,7 @@ def learning_rate(patient: TracedPatient) -> Finding | None:
     if not has_rates(updater):
         return None
     batches = micro_batches(patient, patient.batches(_FORK_BATCHES))
-    groups = updater.optimizer.param_groups
-    now = peak = max(float(group["lr"]) for group in groups)
+    now = peak = highest_rate(updater.optimizer)
     for scheduler in updater.schedulers:
         length = patient.steps or _ASSUMED_RUN_STEPS
         points = [int(1.5**power) for power in range(30) if 1.5**power < length]

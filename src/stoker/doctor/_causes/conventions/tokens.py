@@ -9,6 +9,7 @@ from torch import Tensor
 from stoker._run.findings import Finding
 from stoker.doctor._causes.conventions.models import LibraryModel, library_model
 from stoker.doctor._causes.paths.sequences import real_positions
+from stoker.doctor._measurements import IGNORE_INDEX
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
@@ -52,12 +53,12 @@ def end_token(patient: TracedPatient) -> Finding | None:
             if any(has_end(targets).any() for targets in targets_in(trace)):
                 return None
         # A text that is shorter than its row was not cut, so it should show its end.
-        is_short = tokens[:, -1] == -100
+        is_short = tokens[:, -1] == IGNORE_INDEX
         if model.setting("is_encoder_decoder"):
             inputs = None  # They are the source.
         if (real := real_positions(tokens if inputs is None else inputs)) is not None:
             is_short = is_short | ~real.all(1)
-        elif is_short.all() and len((tokens == -100).sum(1).unique()) == 1:
+        elif is_short.all() and len((tokens == IGNORE_INDEX).sum(1).unique()) == 1:
             is_short = ~is_short  # Labels that were shifted beforehand end like this.
         rows, ragged = rows + len(tokens), ragged + int(is_short.sum())
         if inputs is not None:
@@ -108,10 +109,15 @@ def _argument(patient: TracedPatient, key: str) -> Tensor | None:
 def sequences_without_targets(patient: TracedPatient) -> Finding | None:
     """Masking the prompts may mask whole sequences, which then teach nothing."""
     labels, model = _entry(patient.batch, "labels"), library_model(patient)
-    if labels is None or not model or not model.can_generate or (labels[:, 1] != -100).all():
+    if (
+        labels is None
+        or not model
+        or not model.can_generate
+        or (labels[:, 1] != IGNORE_INDEX).all()
+    ):
         return None
     found = (_entry(batch, "labels") for batch in patient.batches(_BATCHES))
-    is_empty = torch.cat([(x == -100).all(1) for x in found if x is not None])
+    is_empty = torch.cat([(x == IGNORE_INDEX).all(1) for x in found if x is not None])
     empty, total = int(is_empty.sum()), len(is_empty)
     if empty < max(_MIN_EMPTY, _EMPTY_SHARE * total) or empty == total:
         return None  # A loss without any target is reported where it is computed.

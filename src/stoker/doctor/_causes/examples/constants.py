@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from stoker._run.findings import Finding
-from stoker.doctor._measurements import BINARY_LOSSES
+from stoker.doctor._measurements import BINARY_LOSSES, IGNORE_INDEX
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Trace
 
-_IGNORED, _LABEL_BATCHES, _MIN_SEQUENCES, _SHOWN = -100, 32, 128, 8
+_LABEL_BATCHES, _MIN_SEQUENCES, _SHOWN = 32, 128, 8
 _TRACED_BATCHES, _MIN_EXAMPLES, _MIN_OUTPUTS, _MOST_OUTPUTS = 4, 32, 4, 0.8
 
 
@@ -41,14 +41,14 @@ def _same_answer(patient: TracedPatient) -> Finding | None:
 
 def _labels(batch: object) -> Tensor | None:
     rows = (x for x in tensors_of(batch) if x.ndim == 2 and x.dtype == torch.int64)
-    return next((x for x in rows if (x == _IGNORED).any()), None)
+    return next((x for x in rows if (x == IGNORE_INDEX).any()), None)
 
 
 def _answers(batch: object) -> set[tuple[int, ...]]:
     """The distinct rows of labels, without what is ignored. Two are as good as more."""
     labels, found = _labels(batch), set()
     for row in () if labels is None else labels:
-        if answer := tuple(row[row != _IGNORED].tolist()):
+        if answer := tuple(row[row != IGNORE_INDEX].tolist()):
             found.add(answer)
         if len(found) > 1:
             break

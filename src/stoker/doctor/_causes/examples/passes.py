@@ -107,12 +107,20 @@ def outputs_differ(patient: TracedPatient, *pair: Sequence[Any], training: bool 
     """Whether the model itself gives other outputs for the second batches than for the first."""
     outputs: list[str] = []
     with scoring(patient, training=training) as stack:
-        if not isinstance(patient.model, torch.jit.ScriptModule):
-            hook = patient.model.register_forward_hook
-            stack.enter_context(hook(lambda _, __, out: outputs.append(trees.fingerprint(out))))
+        stack.enter_context(
+            _seeing_outputs(patient, lambda x: outputs.append(trees.fingerprint(x)))
+        )
         for batches in pair:
             losses_on(patient, batches)
     return outputs[: len(outputs) // 2] != outputs[len(outputs) // 2 :]
+
+
+def _seeing_outputs(
+    patient: TracedPatient, see: Callable[[Any], None]
+) -> contextlib.AbstractContextManager[Any]:
+    if isinstance(patient.model, torch.jit.ScriptModule):  # It takes no hooks.
+        return contextlib.nullcontext()
+    return patient.model.register_forward_hook(lambda _, __, output: see(output))
 
 
 def can_score(patient: TracedPatient) -> bool:
@@ -129,9 +137,7 @@ def class_scores(
     outputs: list[Any] = []
     pairs = []
     with scoring(patient) as stack:
-        if not isinstance(patient.model, torch.jit.ScriptModule):
-            hook = patient.model.register_forward_hook(lambda _, __, out: outputs.append(out))
-            stack.enter_context(hook)
+        stack.enter_context(_seeing_outputs(patient, outputs.append))
         for batch in map(patient.part_that_fits, batches):
             if (labels := class_numbers(roles.targets(batch), roles.classes)) is None:
                 return None

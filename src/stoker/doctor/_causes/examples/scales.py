@@ -22,7 +22,7 @@ _STILL_HIGH, _MIN_GAIN, _GAIN_RATIO = 0.2, 0.1, 2.5
 
 def uneven_features(patient: TracedPatient, evidence: Evidence) -> str | None:
     start = evidence.curve.start or 0
-    if not passes.is_settled(evidence) or evidence.warming_up:
+    if not passes.is_settled(evidence) or evidence.rates.is_warming_up:
         return None
     if not (
         found := _features(

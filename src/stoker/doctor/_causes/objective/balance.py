@@ -49,7 +49,7 @@ class _Suspicion(NamedTuple):
 
 
 def lopsided(patient: TracedPatient, evidence: Evidence) -> str | None:
-    if evidence.step < _MIN_STEPS or evidence.warming_up or patient.index.is_adversarial:
+    if evidence.step < _MIN_STEPS or evidence.rates.is_warming_up or patient.index.is_adversarial:
         return None
     try:
         trace = patient.forward_trace

@@ -5,6 +5,7 @@ import torch
 from stoker._run.findings import Finding
 from stoker.doctor._causes.objective import reading
 from stoker.doctor._causes.objective.reading import RESHAPES, SOFTMAXES, before_views
+from stoker.doctor._checks.losses import SAME_SHAPE_FIX
 from stoker.doctor._loss_graph import Node
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._tracing import is_outer
@@ -65,7 +66,7 @@ def _never_equal(node: Node) -> tuple[str, str] | None:
         return (
             f"`==` pairs predictions of shape {tuple(prediction.shape)} with targets of shape "
             f"{tuple(target.shape)}, so each prediction is compared with all targets",
-            "Give both the same shape, for example with `prediction.reshape(target.shape)`.",
+            SAME_SHAPE_FIX,
         )
     last = before_views(prediction, _COPIES)
     is_raw = last.name in ("sigmoid", *SOFTMAXES) or reading.is_linear(last)

@@ -15,6 +15,7 @@ from stoker.doctor._causes.optimization import frozen, settings, symptoms
 from stoker.doctor._causes.optimization.trials import Trials
 from stoker.doctor._checks.forks import has_rates, updater_to_fork
 from stoker.doctor._checks.losses import supervised
+from stoker.doctor._checks.schedules import highest_rate
 from stoker.doctor._evidence import Evidence
 from stoker.doctor._model_index import listed
 from stoker.doctor._patient import TracedPatient, finding
@@ -67,7 +68,7 @@ def _own_rate(patient: TracedPatient, evidence: Evidence) -> float:
     updater = updater_to_fork(patient)
     if not has_rates(updater):
         return math.nan
-    now, peak = max(float(g["lr"]) for g in updater.optimizer.param_groups), evidence.rates.peak
+    now, peak = highest_rate(updater.optimizer), evidence.rates.peak
     return peak if now < _DECAYED * peak and not _is_killed(evidence) else now
 
 

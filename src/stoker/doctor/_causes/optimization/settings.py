@@ -8,6 +8,7 @@ import torch
 
 from stoker._algorithms.updater import Updater
 from stoker.doctor._checks.forks import Fork
+from stoker.doctor._checks.schedules import highest_rate
 from stoker.doctor._model_index import listed
 from stoker.doctor._patient import TracedPatient
 
@@ -39,7 +40,7 @@ def suspects(patient: TracedPatient, updater: Updater, rate: float) -> list[Susp
         for place, group in enumerate(groups)
         for key, usual in _unusual(group, rate)
     ]
-    highest = max(float(group["lr"]) for group in groups)
+    highest = highest_rate(updater.optimizer)
     for place, group in enumerate(groups):
         trained = [p for p in group["params"] if p.requires_grad]
         if trained and float(group["lr"]) < _IDLE_RATE * highest:

@@ -29,7 +29,7 @@ _LARGE_RATE = 0.4  # This is a share of the weights' standard deviation.
 def stalled(patient: TracedPatient, evidence: Evidence) -> str | None:
     """The loss has fallen little, or the model does about as well without its input."""
     curve, step = evidence.curve, evidence.step
-    is_early = step < _STALL_STEPS or (evidence.warming_up and not evidence.is_last)
+    is_early = step < _STALL_STEPS or (evidence.rates.is_warming_up and not evidence.is_last)
     if is_early or curve.start is None or patient.index.is_adversarial:
         return None
     level, is_slow = curve.level, _is_slow(curve)

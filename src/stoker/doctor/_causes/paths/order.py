@@ -16,6 +16,7 @@ from stoker.doctor._checks import reruns
 from stoker.doctor._checks.leakage import shifted_targets
 from stoker.doctor._checks.parameters import has_shut_gate
 from stoker.doctor._evidence import FORWARD, Evidence
+from stoker.doctor._loss_recorder import RECURRENT
 from stoker.doctor._model_index import owner
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import is_shuffled, tensors_of
@@ -110,7 +111,7 @@ def _is_blind_to_order(patient: TracedPatient, found: Sequences) -> bool:
 def steps_through_features(patient: TracedPatient) -> Finding | None:
     """A recurrent layer that takes the last axis for time, where the data runs along the other."""
     trace = patient.trace
-    if not trace.layers or trace.layers[0].function not in reruns.RECURRENT:
+    if not trace.layers or trace.layers[0].function not in RECURRENT:
         return None
     name = trace.layers[0].name
     layer = patient.index.modules_by_name.get(name)
@@ -185,7 +186,7 @@ class _RecurrentCalls(TorchFunctionMode):
         self.seen: list[tuple[str, list[Tensor]]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in reruns.RECURRENT:
+        if getattr(func, "__name__", "") in RECURRENT:
             floats = [x for x in tensors_of(args) if x.is_floating_point()]
             layer = next((owner(self._names[x]) for x in floats if x in self._names), "")
             self.seen.append((layer, [copied(x[:2]) for x in floats if x not in self._names]))

@@ -11,12 +11,13 @@ from torch.overrides import TorchFunctionMode
 from stoker._reachable.kinds import is_users
 from stoker._run.findings import Finding
 from stoker.doctor._checks import reruns
+from stoker.doctor._loss_recorder import RECURRENT
 from stoker.doctor._model_index import described
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as")
-_READS_AXES = ("conv", "multi_head", "scaled_dot", "bmm", "matmul", "einsum", *reruns.RECURRENT)
+_READS_AXES = ("conv", "multi_head", "scaled_dot", "bmm", "matmul", "einsum", *RECURRENT)
 Shape = tuple[int, ...]
 
 

@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 from stoker._run.findings import Finding
 from stoker.doctor._causes.paths.sequences import real_positions, sequences_of
 from stoker.doctor._checks import reruns
+from stoker.doctor._loss_recorder import WEIGHT_LAYERS
+from stoker.doctor._measurements import IGNORE_INDEX
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
-from stoker.doctor._tracing import WEIGHT_LAYERS
 
-_IGNORED = -100
 _WRONG_OFFSETS: tuple[int, ...] = (0, -1, 2)
 _MIN_TARGETS, _MIN_CLASSES, _SURE_MATCH, _FAIR_MATCH, _PADDING_SHARE = 8, 5, 0.9, 0.6, 0.1
 
@@ -61,7 +61,7 @@ def _is_suspect(patient: TracedPatient) -> bool:
             continue
         for tokens in inputs:
             axis = reruns.batch_axis(tokens, size)
-            targets = one.target.long().masked_fill(~one.mask, _IGNORED)
+            targets = one.target.long().masked_fill(~one.mask, IGNORE_INDEX)
             targets = targets.reshape(-1, size).T if axis else targets.reshape(size, -1)
             rows, offsets = tokens.movedim(axis, 0), _WRONG_OFFSETS
             if "mask" in named.get(id(tokens), "") or len(rows) != size:
@@ -88,7 +88,10 @@ def _match(tokens: Tensor, targets: Tensor, offset: int) -> float:
     tokens, targets = tokens[:, max(offset, 0) :], targets[:, max(-offset, 0) :]
     length = min(tokens.shape[1], targets.shape[1])
     tokens, targets = tokens[:, :length], targets[:, :length]
-    is_equal, wanted = (tokens == targets)[targets != _IGNORED], targets[targets != _IGNORED]
+    is_equal, wanted = (
+        (tokens == targets)[targets != IGNORE_INDEX],
+        targets[targets != IGNORE_INDEX],
+    )
     if len(wanted) < _MIN_TARGETS:
         return 0.0
     # Runs of the commonest target, such as padding, would match at any offset.
@@ -98,7 +101,7 @@ def _match(tokens: Tensor, targets: Tensor, offset: int) -> float:
 
 def _can_copy(patient: TracedPatient, tokens: Tensor, targets: Tensor) -> bool:
     """An autoencoder is also given its targets, but reads them all before it gives any back."""
-    counted = targets != _IGNORED
+    counted = targets != IGNORE_INDEX
     if (counted[:, 1:] & ~counted[:, :-1]).sum() > len(tokens):
         return True  # Scattered targets are those of a masked language model.
     call = patient.trace.module_calls[0]
@@ -135,7 +138,7 @@ def _misaligned(offset: int, share: float) -> Finding:
 
 
 def _counted_padding(patient: TracedPatient, tokens: Tensor, targets: Tensor) -> Finding | None:
-    counted = targets != _IGNORED
+    counted = targets != IGNORE_INDEX
     if not counted[:, -2:].any() and not counted[:, :2].all():
         return None
     real = real_positions(tokens) if abs(tokens.shape[1] - targets.shape[1]) <= 1 else None
@@ -197,4 +200,4 @@ class _TargetReader(TorchFunctionMode):
         """Under a softmax, only the target's logit has a negative gradient."""
         if number == self._layers and gradient is not None and gradient.shape[axis] > 1:
             least, targets = gradient.min(axis)
-            self._targets = targets.masked_fill(least >= 0, _IGNORED)
+            self._targets = targets.masked_fill(least >= 0, IGNORE_INDEX)
