@@ -6,8 +6,8 @@ from torch.utils import data
 
 from benchmarks.doctor import CASES
 from stoker import fit, seed_everything
-from stoker.doctor._causes.examples.probe import predictability
-from stoker.doctor._causes.examples.roles import Roles
+from stoker.doctor._causes.examples.predictability import predictability
+from stoker.doctor._causes.roles import Roles
 from stoker.doctor._sampling import can_peek_in_use, draw, peek
 
 PAIRS = """

@@ -20,7 +20,7 @@ from stoker._parallel import ranks
 from stoker._probing.refusals import UncheckableError
 from stoker._probing.shards import require_whole
 from stoker._utils import trees
-from stoker.doctor._checks.forks import can_fork, forked, has_rates, rates_for, updater_to_fork
+from stoker.doctor._forks import can_fork, forked, has_rates, rates_for, updater_to_fork
 from stoker.doctor._patient import TracedPatient
 from stoker.doctor._sampling import copy_loader, rewound
 

@@ -20,10 +20,11 @@ from stoker._watch.recording.algorithm import RecordedStep
 from stoker._watch.recording.learner import StepLearner
 from stoker._watch.recording.linking import Recording
 from stoker.doctor._catalog import UNCHECKED
-from stoker.doctor._monitor import Run, RunMonitor, Subject
+from stoker.doctor._monitor import RunMonitor
 from stoker.doctor._nonfinite import explain
 from stoker.doctor._report import Report
 from stoker.doctor._reporter import Wording
+from stoker.doctor._subject import Run, Subject
 from stoker.extensions import Doctor
 
 _SCORE_KEY = re.compile(r"(val|valid|validation|eval|dev|test)[/_]loss")

@@ -1,4 +1,8 @@
-"""The doctor: says why training is going wrong, without a healthy run to compare with."""
+"""The doctor finds bugs in a training set-up, and says how to fix them.
+
+Call `examine` before training. During `fit` and `watch`, the `Doctor` extension makes the same
+checks, and also follows the run.
+"""
 
 from stoker.doctor._examine import examine
 from stoker.doctor._patient import Patient

@@ -1,13 +1,12 @@
 """An algorithm's modules, parameters and optimizers, under the names that findings use."""
 
-from collections.abc import Iterable, Sequence
-
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker._algorithms.base import Algorithm
 from stoker._algorithms.updater import Updater
 from stoker._utils.modules import plain_name
+from stoker.doctor._module_names import join
 from stoker.evaluation import Pipeline
 
 
@@ -45,41 +44,3 @@ class ModelIndex:
             self.module_names.setdefault(module, name)
             for attribute, parameter in module.named_parameters(recurse=False):
                 self.parameter_names.setdefault(parameter, join(name, attribute))
-
-
-def join(*parts: str) -> str:
-    return ".".join(filter(None, parts))
-
-
-def owner(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def layer_of(weight: str) -> str:
-    """The weight's module, or the weight itself if the model holds it directly."""
-    return owner(weight) or weight
-
-
-def is_within(name: str | None, module: str) -> bool:
-    return name is not None and (not module or name == module or name.startswith(f"{module}."))
-
-
-def common_place(names: Sequence[str], among: Iterable[str]) -> str:
-    """The module that holds the first of the parameters `names`, and no parameter beside them."""
-    others = set(among) - set(names)
-    place = names[0]
-    while (parent := owner(place)) and not any(is_within(other, parent) for other in others):
-        place = parent
-    return place
-
-
-def listed(names: Sequence[str], most: int = 4) -> str:
-    """`a`, `b` and `c`, or the first few and how many more."""
-    shown = [f"`{name}`" for name in names[:most]]
-    if len(names) > most:
-        shown.append(f"{len(names) - most} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
-
-
-def described(name: str | None) -> str:
-    return "the evaluator" if name is None else f"`{name}`" if name else "the model's `forward`"

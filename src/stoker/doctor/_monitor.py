@@ -29,8 +29,6 @@ from stoker.doctor._sampling import labels_of
 from stoker.doctor._subject import Run, Subject, peeked, probe
 from stoker.doctor._trace import Trace
 
-__all__ = ["Run", "RunMonitor", "Subject"]
-
 _MAX_REPLAYS = 3
 _MAX_LABEL_BATCHES, _LABELS_PER_BATCH, _LABEL_CHECK_PERIOD = 512, 32, 8
 

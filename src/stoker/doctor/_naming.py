@@ -8,7 +8,7 @@ from stoker._loop.step_examples import StepExamples
 _LISTED = 10
 
 
-def listed(items: Sequence[object]) -> str:
+def first_few(items: Sequence[object]) -> str:
     more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
     return ", ".join(map(str, items[:_LISTED])) + more
 
@@ -26,6 +26,6 @@ def name_rows(
     except UnknownExamplesError as error:
         return f"The indices in the data set are not known. {error}", None
     if not rows:
-        return f"The batch has the indices {listed(indices.tolist())} of {dataset}.", indices
+        return f"The batch has the indices {first_few(indices.tolist())} of {dataset}.", indices
     subject = "This is index" if len(rows) == 1 else "These are the indices"
-    return f"{subject} {listed(indices[list(rows)].tolist())} of {dataset}.", indices
+    return f"{subject} {first_few(indices[list(rows)].tolist())} of {dataset}.", indices

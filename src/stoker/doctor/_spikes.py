@@ -26,7 +26,7 @@ from stoker._run.findings import Finding
 from stoker._utils import trees
 from stoker.doctor import _saved_batches as saved_batches
 from stoker.doctor._checks.curves import LossCurve
-from stoker.doctor._naming import listed, name_rows
+from stoker.doctor._naming import first_few, name_rows
 from stoker.evaluation._example_losses import Unreduced, reader_for
 
 _FOLDER = "spikes"
@@ -166,6 +166,6 @@ def _blame(losses: Tensor | None, limit: float) -> tuple[str, list[int]]:
     blamed = rows[:count].tolist()
     noun, own = ("example", "a loss") if count == 1 else ("examples", "losses")
     return (
-        f"It comes from {noun} {listed(blamed)} of the batch's {len(values)}, counted from 0, "
-        f"with {own} of {listed([f'{value:.3g}' for value in values[blamed]])}."
+        f"It comes from {noun} {first_few(blamed)} of the batch's {len(values)}, counted from 0, "
+        f"with {own} of {first_few([f'{value:.3g}' for value in values[blamed]])}."
     ), blamed

@@ -27,7 +27,8 @@ from stoker.doctor._loss_recorder import (
     dropout_setting,
     operands_of,
 )
-from stoker.doctor._model_index import ModelIndex, layer_of
+from stoker.doctor._model_index import ModelIndex
+from stoker.doctor._module_names import layer_of
 from stoker.evaluation import Pipeline
 
 _VIEWS: tuple[str, ...] = ("View", "Reshape", "Unsafe", "Squeeze", "Unsqueeze", "Transpose")

@@ -9,9 +9,10 @@ from stoker._loop.controls import controls_of
 from stoker._loop.extension import TrainingExtension
 from stoker._loop.triggers import conditions_of
 from stoker.doctor._examine import CheckSuite
-from stoker.doctor._monitor import Run, RunMonitor, Subject
+from stoker.doctor._monitor import RunMonitor
 from stoker.doctor._notes import DoctorNotes
 from stoker.doctor._patient import UNREAD, Check
+from stoker.doctor._subject import Run, Subject
 from stoker.extensions._scheduling import StepScheduler
 from stoker.extensions._validation import Validation
 

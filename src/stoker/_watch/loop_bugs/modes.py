@@ -17,7 +17,7 @@ from stoker._watch.loop_bugs.base import Check, Loop
 from stoker._watch.loop_bugs.events import before_forward
 from stoker._watch.loop_bugs.passes import Pass, Passes
 from stoker._watch.sites import Site, user_site
-from stoker.doctor._model_index import listed
+from stoker.doctor._module_names import listed
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 _HOOKED_LAYERS = 4

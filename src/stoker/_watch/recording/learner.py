@@ -25,7 +25,7 @@ from stoker._watch.recording import linking
 from stoker._watch.recording.linking import Recording
 from stoker._watch.recording.loaders import LoaderWatch
 from stoker._watch.recording.operations import Operation, Origin
-from stoker._watch.recording.recorder import Recorder
+from stoker._watch.recording.recorder import CallRecorder
 from stoker._watch.recording.replay import BATCH, Replay, Slot
 
 _FEWEST_STEPS, _MOST_STEPS, _MOST_IDLE_STEPS, _MOST_UPDATES = 4, 64, 8, 64
@@ -71,7 +71,7 @@ class StepLearner:
         self.loader: Any = None
         self._modes: dict[nn.Module, bool] = {}
         self.is_learning, self.is_scaled, self.has_several_losses = True, False, False
-        self._recorder: Recorder | None = None
+        self._recorder: CallRecorder | None = None
         self._recording, self._hooks = ExitStack(), ExitStack()
         self._from_tensors: Replay | None = None
         self._reads_loader, self._backwards = False, 0
@@ -152,7 +152,7 @@ class StepLearner:
 
     def _record(self) -> None:
         trained = (tensor for each in self._optimizers for tensor in parameters_of(each))
-        recorder = self._recorder = Recorder(self._on_backward, trained)
+        recorder = self._recorder = CallRecorder(self._on_backward, trained)
         self._recording.callback(setattr, self, "_recorder", None)
         self._recording.callback(setattr, self.loaders, "on_batch", None)
         self._recording.callback(setattr, self._loader_calls, "around_loading", nullcontext)

@@ -42,7 +42,7 @@ _MOST_HELD_AT_FETCH, _MOST_HELD = 128 * 2**20, 512 * 2**20
 _OPERATION_BYTES = 2**15  # Most of that is a module call's random state.
 
 
-class Recorder(TorchFunctionMode):
+class CallRecorder(TorchFunctionMode):
     """It changes no result. A failure of its own ends the recording, and never the user's step.
 
     Args:

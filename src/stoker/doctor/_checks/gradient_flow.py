@@ -10,10 +10,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from stoker._probing.refusals import UncheckableError
 from stoker._run.findings import Finding
-from stoker.doctor._checks import reruns
+from stoker.doctor import _reruns as reruns
 from stoker.doctor._checks.parameters import has_shut_gate
 from stoker.doctor._loss_recorder import WEIGHT_LAYERS
-from stoker.doctor._model_index import layer_of, listed, owner
+from stoker.doctor._module_names import layer_of, listed, owner
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Activation, Gradient, Trace

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from stoker._compat.modules import is_batch_norm
 from stoker._probing.refusals import UncheckableError
 from stoker._run.findings import Finding
-from stoker.doctor._checks import reruns
-from stoker.doctor._model_index import described, is_within, listed
+from stoker.doctor import _reruns as reruns
+from stoker.doctor._module_names import described, is_within, listed
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Comparison, ModuleCall, Trace

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stoker._run.findings import Finding
 from stoker.doctor._measurements import LOSSES
-from stoker.doctor._model_index import described
+from stoker.doctor._module_names import described
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Comparison, Trace

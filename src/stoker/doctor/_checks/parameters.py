@@ -14,7 +14,7 @@ from stoker._reachable.walker import Walker
 from stoker._run.findings import Finding
 from stoker._utils.devices import devices_of
 from stoker._utils.shards import local_part
-from stoker.doctor._model_index import common_place, described, is_within, join, listed, owner
+from stoker.doctor._module_names import common_place, described, is_within, join, listed, owner
 from stoker.doctor._patient import TracedPatient, finding
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)

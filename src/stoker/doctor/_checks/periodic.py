@@ -16,7 +16,8 @@ from stoker.doctor._checks import gradient_flow, leakage
 from stoker.doctor._checks.curves import LossCurve
 from stoker.doctor._checks.losses import supervised
 from stoker.doctor._initial_weights import sampled
-from stoker.doctor._model_index import ModelIndex, listed
+from stoker.doctor._model_index import ModelIndex
+from stoker.doctor._module_names import listed
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import peek
 from stoker.doctor._trace import Trace

@@ -12,9 +12,9 @@ from stoker._errors import InvalidValueError
 from stoker._probing.refusals import UncheckableError
 from stoker._run.findings import Finding
 from stoker._utils import trees
-from stoker.doctor._checks.forks import forked, has_rates, micro_batches, rates_for, updater_to_fork
 from stoker.doctor._checks.losses import supervised
 from stoker.doctor._checks.schedules import highest_rate, rates_at
+from stoker.doctor._forks import forked, has_rates, micro_batches, rates_for, updater_to_fork
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._trace import Comparison
 from stoker.doctor._tracing import StepTracer

@@ -8,7 +8,7 @@ import torch
 from stoker._errors import NonFiniteError
 from stoker._parallel import ranks
 from stoker._run.findings import Finding
-from stoker.doctor._naming import listed
+from stoker.doctor._naming import first_few
 from stoker.doctor._nonfinite.places import Place
 from stoker.doctor._nonfinite.replay import Fault
 from stoker.doctor._nonfinite.tracing import Origin
@@ -157,5 +157,5 @@ def _examples(fault: Fault) -> str:
         return f"All {fault.size} examples of the batch show it."
     noun = "example" if len(examples) == 1 else "examples"
     others = "" if fault.complete else ", and perhaps from others"
-    rows = f"{noun} {listed(examples)} of the batch's {fault.size}"
+    rows = f"{noun} {first_few(examples)} of the batch's {fault.size}"
     return f"It comes from {rows}, counted from 0{others}."

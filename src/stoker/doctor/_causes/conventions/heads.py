@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from stoker._run.findings import Finding
 from stoker.doctor._causes.conventions.models import LibraryModel, library_model
 from stoker.doctor._checks.periodic import has_learnt
-from stoker.doctor._model_index import is_within, join, owner
+from stoker.doctor._module_names import is_within, join, owner
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 

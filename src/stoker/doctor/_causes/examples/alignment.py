@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from stoker._run.findings import Finding
 from stoker._utils import trees
-from stoker.doctor._causes.examples.roles import Roles, roles_of
+from stoker.doctor._causes.roles import Roles, roles_of
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import is_fixed, pick, reachable_indices, reading, tensors_of
 

@@ -9,11 +9,11 @@ import torch
 from stoker._data.source import count_batches
 from stoker._run.findings import Finding
 from stoker._utils import trees
-from stoker.doctor._causes.examples import passes
-from stoker.doctor._causes.examples.probe import predictability
-from stoker.doctor._causes.examples.roles import Roles
-from stoker.doctor._checks.forks import can_fork
+from stoker.doctor._causes import passes
+from stoker.doctor._causes.examples.predictability import predictability
+from stoker.doctor._causes.roles import Roles
 from stoker.doctor._evidence import READ, Evidence
+from stoker.doctor._forks import can_fork
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import (
     can_peek_in_use,

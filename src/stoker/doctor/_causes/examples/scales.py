@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from stoker._run.findings import Finding
-from stoker.doctor._causes.examples import passes
-from stoker.doctor._checks.forks import can_fork
+from stoker.doctor._causes import passes
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._model_index import described, owner
+from stoker.doctor._forks import can_fork
+from stoker.doctor._module_names import described, owner
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 

@@ -7,9 +7,9 @@ import torch
 
 from stoker._data.source import count_batches
 from stoker._run.findings import Finding
-from stoker.doctor._causes.examples import passes
-from stoker.doctor._causes.examples.probe import EXAMPLES, Predictability, predictability
-from stoker.doctor._causes.examples.roles import Roles, changed, roles_of
+from stoker.doctor._causes import passes
+from stoker.doctor._causes.examples.predictability import EXAMPLES, Predictability, predictability
+from stoker.doctor._causes.roles import Roles, changed, roles_of
 from stoker.doctor._checks.curves import BLOCK
 from stoker.doctor._evidence import FORWARD, Evidence
 from stoker.doctor._patient import TracedPatient, finding

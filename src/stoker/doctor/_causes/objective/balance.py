@@ -15,8 +15,8 @@ from stoker._run.findings import Finding
 from stoker._utils import trees
 from stoker.doctor._causes.objective import reading
 from stoker.doctor._causes.objective.reading import Term
-from stoker.doctor._checks.forks import Fork, forked, micro_batches, updater_to_fork
 from stoker.doctor._evidence import BACKWARD, FORWARD, Evidence
+from stoker.doctor._forks import Fork, forked, micro_batches, updater_to_fork
 from stoker.doctor._loss_graph import LossGraph, Node
 from stoker.doctor._loss_recorder import LossRecorder
 from stoker.doctor._patient import TracedPatient, finding

@@ -2,16 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from stoker._run.findings import Finding
-from stoker._utils import trees
-from stoker.doctor._causes.examples import passes
+from stoker.doctor._causes import passes
 from stoker.doctor._checks.losses import supervised
 from stoker.doctor._evidence import FORWARD, Evidence
 from stoker.doctor._patient import TracedPatient, finding
@@ -34,7 +31,7 @@ def collapsed_outputs(patient: TracedPatient, evidence: Evidence) -> Finding | N
         return rows
 
     def loss_with(change: Callable[[Tensor], Tensor]) -> float:
-        hooks = changing_outputs(patient, lambda x: change(x) if _is_rows(x) else x)
+        hooks = passes.changing_outputs(patient, lambda x: change(x) if _is_rows(x) else x)
         evidence.budget.spend(FORWARD)
         with passes.scoring(patient, training=True), hooks:
             return passes.losses_on(patient, [patient.batch])[0]
@@ -64,27 +61,3 @@ def _point(rows: Tensor, seed: int) -> Tensor:
     """Rows of the same length, which all lie at one random point."""
     point = torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(seed), device="cpu")
     return (point / point.norm()).to(rows).repeat(len(rows), 1) * rows.norm(dim=1).mean()
-
-
-@contextmanager
-def changing_outputs(patient: TracedPatient, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Within it, the tensors that the model hands to the evaluator pass through `change`."""
-    depth = 0
-
-    def enter(*_: Any) -> None:
-        nonlocal depth
-        depth += 1
-
-    def leave(module: nn.Module, inputs: Any, output: Any) -> Any:
-        nonlocal depth
-        depth -= 1
-        scalars = [x for x in trees.leaves(output) if isinstance(x, Tensor) and not x.ndim]
-        # A model that gives its own loss has already used its outputs.
-        return None if depth or scalars else trees.map_tensors(change, output)
-
-    with ExitStack() as hooks:
-        for module in patient.model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(enter))
-                hooks.enter_context(module.register_forward_hook(leave))
-        yield

@@ -9,7 +9,7 @@ from torch import Tensor
 from stoker._probing.refusals import UncheckableError
 from stoker.doctor._loss_graph import Node
 from stoker.doctor._loss_recorder import SUMS
-from stoker.doctor._model_index import layer_of, listed
+from stoker.doctor._module_names import layer_of, listed
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import Trace
 

@@ -13,11 +13,11 @@ from stoker.doctor._causes.conventions.models import library_model
 from stoker.doctor._causes.objective.collapse import collapsed_outputs
 from stoker.doctor._causes.optimization import frozen, settings, symptoms
 from stoker.doctor._causes.optimization.trials import Trials
-from stoker.doctor._checks.forks import has_rates, updater_to_fork
 from stoker.doctor._checks.losses import supervised
 from stoker.doctor._checks.schedules import highest_rate
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._model_index import listed
+from stoker.doctor._forks import has_rates, updater_to_fork
+from stoker.doctor._module_names import listed
 from stoker.doctor._patient import TracedPatient, finding
 
 _GOOD_PACE = 0.03  # A weight matrix that moves by this share in a step learns fast, and safely.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from stoker._utils.devices import is_dense
-from stoker.doctor._checks.forks import Fork
+from stoker.doctor._forks import Fork
 from stoker.doctor._initial_weights import sampled
-from stoker.doctor._model_index import owner
+from stoker.doctor._module_names import owner
 from stoker.doctor._patient import TracedPatient
 
 _MAX_THAWED_ELEMENTS = 2**26  # More may leave no room for their gradients and optimizer state.

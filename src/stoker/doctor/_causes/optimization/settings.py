@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from stoker._algorithms.updater import Updater
-from stoker.doctor._checks.forks import Fork
 from stoker.doctor._checks.schedules import highest_rate
-from stoker.doctor._model_index import listed
+from stoker.doctor._forks import Fork
+from stoker.doctor._module_names import listed
 from stoker.doctor._patient import TracedPatient
 
 # Decay that is added to the gradient, and the share of each weight that decoupled decay takes.

@@ -6,13 +6,13 @@ import statistics
 from torch import Tensor
 
 from stoker._probing.refusals import UncheckableError
-from stoker.doctor._causes.objective.collapse import changing_outputs
 from stoker.doctor._causes.optimization import frozen
+from stoker.doctor._causes.passes import changing_outputs
 from stoker.doctor._checks.curves import LossCurve
 from stoker.doctor._checks.losses import supervised
 from stoker.doctor._dry_run import trace_step
 from stoker.doctor._evidence import Evidence
-from stoker.doctor._model_index import listed
+from stoker.doctor._module_names import listed
 from stoker.doctor._patient import TracedPatient
 
 _STALL_STEPS = 80

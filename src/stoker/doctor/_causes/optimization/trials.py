@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from stoker._utils import rng, trees
 from stoker.doctor import _initial_weights as initial_weights
-from stoker.doctor._checks.forks import Fork, forked, micro_batches, rates_for, updater_to_fork
 from stoker.doctor._evidence import Evidence
+from stoker.doctor._forks import Fork, forked, micro_batches, rates_for, updater_to_fork
 from stoker.doctor._patient import TracedPatient
 
 # It changes a fork for the length of a block, and gives each group's rate from the run's own.

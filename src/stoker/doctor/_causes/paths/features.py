@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stoker._run.findings import Finding
-from stoker.doctor._checks import reruns
+from stoker.doctor import _reruns as reruns
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 

@@ -10,14 +10,14 @@ from torch.overrides import TorchFunctionMode
 from stoker._reachable.kinds import is_users
 from stoker._run.findings import Finding
 from stoker._utils import trees
+from stoker.doctor import _reruns as reruns
 from stoker.doctor._causes.paths.reach import trace_after_stall
 from stoker.doctor._causes.paths.sequences import Sequences, sequences_of
-from stoker.doctor._checks import reruns
 from stoker.doctor._checks.leakage import shifted_targets
 from stoker.doctor._checks.parameters import has_shut_gate
 from stoker.doctor._evidence import FORWARD, Evidence
 from stoker.doctor._loss_recorder import RECURRENT
-from stoker.doctor._model_index import owner
+from stoker.doctor._module_names import owner
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import is_shuffled, tensors_of
 from stoker.doctor._trace import Trace

@@ -10,10 +10,10 @@ from torch.nn import functional
 from stoker._probing.refusals import UncheckableError
 from stoker._run.findings import Finding
 from stoker._utils import trees
+from stoker.doctor import _reruns as reruns
 from stoker.doctor._causes.paths.sequences import Sequences, sequences_of
-from stoker.doctor._checks import reruns
 from stoker.doctor._checks.leakage import shifted_targets
-from stoker.doctor._model_index import described
+from stoker.doctor._module_names import described
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import ModuleCall, Trace

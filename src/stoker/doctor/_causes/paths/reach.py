@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from stoker._run.findings import Finding
 from stoker._utils import trees
+from stoker.doctor import _reruns as reruns
 from stoker.doctor._causes.paths.sequences import sequences_of
-from stoker.doctor._checks import gradient_flow, reruns
+from stoker.doctor._checks import gradient_flow
 from stoker.doctor._checks.parameters import has_shut_gate
 from stoker.doctor._evidence import DRY_RUN, FORWARD, Evidence
-from stoker.doctor._model_index import described, layer_of, owner
+from stoker.doctor._module_names import described, layer_of, owner
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import ModuleCall, Trace

@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from stoker._reachable.kinds import is_users
 from stoker._run.findings import Finding
-from stoker.doctor._checks import reruns
+from stoker.doctor import _reruns as reruns
 from stoker.doctor._loss_recorder import RECURRENT
-from stoker.doctor._model_index import described
+from stoker.doctor._module_names import described
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker.doctor._checks import reruns
+from stoker.doctor import _reruns as reruns
 from stoker.doctor._patient import TracedPatient
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import ModuleCall

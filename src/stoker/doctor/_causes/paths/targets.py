@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from stoker._run.findings import Finding
+from stoker.doctor import _reruns as reruns
 from stoker.doctor._causes.paths.sequences import real_positions, sequences_of
-from stoker.doctor._checks import reruns
 from stoker.doctor._loss_recorder import WEIGHT_LAYERS
 from stoker.doctor._measurements import IGNORE_INDEX
 from stoker.doctor._patient import TracedPatient, finding

@@ -12,11 +12,11 @@ from torch import nn
 from stoker._compat.modules import is_batch_norm
 from stoker._run.findings import Finding
 from stoker._utils import trees
-from stoker.doctor._causes.examples import passes
-from stoker.doctor._causes.examples.roles import changed
+from stoker.doctor._causes import passes
+from stoker.doctor._causes.roles import changed
 from stoker.doctor._causes.validation.symptoms import is_below_zero, latest_score
 from stoker.doctor._evidence import FORWARD, Evidence
-from stoker.doctor._model_index import described
+from stoker.doctor._module_names import described
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of
 

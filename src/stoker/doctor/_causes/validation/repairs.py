@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from stoker._run.findings import Finding
-from stoker.doctor._causes.examples import passes
-from stoker.doctor._causes.examples.roles import Roles, changed
+from stoker.doctor._causes import passes
+from stoker.doctor._causes.roles import Roles, changed
 from stoker.doctor._evidence import Evidence
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import tensors_of

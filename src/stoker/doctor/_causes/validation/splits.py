@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from stoker._run.findings import Finding
-from stoker.doctor._causes.examples import passes
-from stoker.doctor._causes.examples.roles import roles_of
+from stoker.doctor._causes import passes
+from stoker.doctor._causes.roles import roles_of
 from stoker.doctor._checks.data import first_validation, validation_reads
 from stoker.doctor._evidence import Evidence
 from stoker.doctor._patient import TracedPatient, finding

@@ -2,7 +2,7 @@
 
 from stoker._run.findings import Finding
 from stoker._utils import trees
-from stoker.doctor._causes.examples import passes
+from stoker.doctor._causes import passes
 from stoker.doctor._evidence import Evidence
 from stoker.doctor._patient import TracedPatient, finding
 

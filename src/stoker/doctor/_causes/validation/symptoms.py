@@ -1,6 +1,6 @@
 """Signs in the validation scores."""
 
-from stoker.doctor._causes.examples import passes
+from stoker.doctor._causes import passes
 from stoker.doctor._evidence import Evidence
 from stoker.doctor._patient import TracedPatient
 

@@ -1,4 +1,4 @@
-"""Real batches, and the passes over them that experiments on the data make."""
+"""Real batches, and the passes over them that the experiments of all families make."""
 
 import contextlib
 import math
@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stoker._algorithms.base import Algorithm
 from stoker._utils import rng, trees
-from stoker.doctor._causes.examples.roles import Roles, class_numbers, roles_of
-from stoker.doctor._checks.forks import forked, micro_batches
+from stoker.doctor._causes.roles import Roles, class_numbers, roles_of
 from stoker.doctor._evidence import FORWARD, READ, Evidence
+from stoker.doctor._forks import forked, micro_batches
 from stoker.doctor._patient import TracedPatient
 from stoker.doctor._sampling import draw, reachable_indices, tensors_of
 
@@ -204,3 +204,27 @@ def is_settled(evidence: Evidence) -> bool:
     """It holds at one checkup of a run: at step 200, or at the last step of a shorter run."""
     is_due = evidence.step == _SETTLED_STEP or (evidence.is_last and evidence.step < _SETTLED_STEP)
     return is_due and bool(evidence.curve.means)
+
+
+@contextlib.contextmanager
+def changing_outputs(patient: TracedPatient, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Within it, the tensors that the model hands to the evaluator pass through `change`."""
+    depth = 0
+
+    def enter(*_: Any) -> None:
+        nonlocal depth
+        depth += 1
+
+    def leave(module: nn.Module, inputs: Any, output: Any) -> Any:
+        nonlocal depth
+        depth -= 1
+        scalars = [x for x in trees.leaves(output) if isinstance(x, Tensor) and not x.ndim]
+        # A model that gives its own loss has already used its outputs.
+        return None if depth or scalars else trees.map_tensors(change, output)
+
+    with contextlib.ExitStack() as hooks:
+        for module in patient.model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave))
+        yield

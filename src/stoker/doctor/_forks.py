@@ -1,4 +1,7 @@
-"""Forks of the run: training in the sandbox with one thing changed, which is then undone."""
+"""Forks of the run: training in the sandbox with one thing changed, which is then undone.
+
+Unlike those of `fit(fork=...)`, they have no folder and leave nothing behind.
+"""
 
 import contextlib
 import math

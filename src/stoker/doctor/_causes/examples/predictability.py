@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.doctor._causes.examples.roles import Roles
+from stoker.doctor._causes.roles import Roles
 from stoker.doctor._sampling import tensors_of
 
 EXAMPLES = 512

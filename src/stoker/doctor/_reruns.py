@@ -16,7 +16,7 @@ from stoker._reachable.kinds import is_users
 from stoker._utils import rng, trees
 from stoker.doctor._dry_run import trace_step
 from stoker.doctor._loss_recorder import RECURRENT
-from stoker.doctor._model_index import owner
+from stoker.doctor._module_names import owner
 from stoker.doctor._patient import TracedPatient
 from stoker.doctor._sampling import tensors_of
 from stoker.doctor._trace import ModuleCall, Trace
