@@ -7,8 +7,6 @@ from stoker._errors import import_extra
 
 PAGE = Path(__file__).parent / "page" / "index.html"
 _SCRIPT = re.compile(r'<script src="assets/([\w.]+)"></script>\n')
-_PLOTLY_START = b'this, () => {\n"use strict";var Plotly=(()=>{'
-_PLOTLY_END = b"return Plotly;\n}));"
 
 
 def assets() -> dict[str, Path]:
@@ -16,19 +14,6 @@ def assets() -> dict[str, Path]:
     plotly = import_extra("plotly", "view", "The viewer")
     own = {file.name: file for file in PAGE.parent.iterdir() if file != PAGE}
     return own | {"plotly.min.js": Path(plotly.__path__[0], "package_data", "plotly.min.js")}
-
-
-def content(file: Path) -> bytes:
-    """An asset as the browser gets it.
-
-    Plotly's 5 MB lie within two arrow functions, and Chromium parses them again for each, while
-    the page stands still. Written as `(function`, they are parsed once, as they arrive.
-    """
-    source = file.read_bytes()
-    if _PLOTLY_START not in source[:1000] or not source.rstrip().endswith(_PLOTLY_END):
-        return source
-    start = b'this, (function () {\n"use strict";var Plotly=(function(){'
-    return source.replace(_PLOTLY_START, start, 1).rstrip().removesuffix(b";") + b");"
 
 
 def joined_page() -> tuple[str, str]:

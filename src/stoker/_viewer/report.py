@@ -11,7 +11,7 @@ from stoker._reports.atomic_write import file_path, replacing
 from stoker._reports.summary import to_strict_json
 from stoker._run.catalog import reading
 from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer, sample_answer
-from stoker._viewer.assets import PAGE, assets, content
+from stoker._viewer.assets import PAGE, assets
 from stoker._viewer.media import saved_media
 
 
@@ -31,7 +31,7 @@ def write_report(runs: Mapping[str, Path], path: Path) -> None:
             icon = base64.b64encode(files[tag["icon"]].read_bytes()).decode()
             return f'"data:image/svg+xml;base64,{icon}"'
         element = "script" if tag["script"] else "style"
-        source = content(files[tag["script"] or tag["style"]]).decode()
+        source = files[tag["script"] or tag["style"]].read_text(encoding="utf-8")
         return f"<{element}>{source}</{element}>"
 
     references = (

@@ -25,7 +25,7 @@ from stoker._run.folder import shown
 from stoker._run.reader import LAST_STEP
 from stoker._text import printable
 from stoker._viewer.api import RunTable, curve_answer, layers_answer, run_answer, sample_answer
-from stoker._viewer.assets import assets, content, joined_page
+from stoker._viewer.assets import assets, joined_page
 from stoker._viewer.media import histograms_answer, item_answer, steps_answer
 
 _HEADERS = {
@@ -64,7 +64,7 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
         version = {"ETag": f'W/"{stat.st_mtime_ns}-{stat.st_size}"'}
         if request.headers.get("if-none-match") == version["ETag"]:
             return Response(None, 304, version)
-        return Response(content(file), 200, version, _MEDIA_TYPES.get(file.suffix))
+        return Response(file.read_bytes(), 200, version, _MEDIA_TYPES.get(file.suffix))
 
     @asynccontextmanager
     async def reading_ahead(app: Starlette) -> AsyncIterator[None]:
