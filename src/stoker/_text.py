@@ -55,7 +55,15 @@ def format_duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
+def format_count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def in_one_line(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0][:160]
+    return printable(f"{type(error).__name__}: {first_line}").rstrip(".")
+
+
 def failed(error: Exception) -> str:
     """An error as the reason in one of tuning's verdicts."""
-    first_line = str(error).strip().partition("\n")[0][:120]
-    return printable(f"it failed ({type(error).__name__}: {first_line})")
+    return f"it failed ({in_one_line(error)})"

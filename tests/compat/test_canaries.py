@@ -192,7 +192,8 @@ def test_hooks_and_attributes_outside_a_modules_dict():
     weight = nn.Parameter(torch.ones(1))
     weight.register_hook(print)
     weight.register_post_accumulate_grad_hook(repr)
-    assert [[*table.values()] for table in modules.tensor_hooks(weight)] == [[print], [repr]]
+    tables = tensors.hook_tables(weight).values()
+    assert [[*table.values()] for table in tables] == [[print], [repr]]
     with nn.modules.module.register_module_forward_pre_hook(print):
         assert any(print in table.values() for table in modules.global_hook_tables())
     table = modules.ScriptAttributes(scripted := torch.jit.script(nn.Dropout()))

@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from stoker._checkpoint.shards import read_part
+from stoker._checkpoint.store import MANIFEST_FILE, STATE_FILE
 from stoker._errors import InvalidValueError, warn
 from stoker._parallel import ranks
 from stoker._run.schema import CHECKPOINTS_FOLDER
@@ -28,7 +29,7 @@ def pretrained_files(path: Path) -> list[Path]:
             return [path / name for name in sorted(set(names))]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InvalidValueError(f"{path / _INDEX_FILE} has no weight_map: {error!r}") from error
-    if (path / "manifest.json").exists() and (path / "state.json").exists():
+    if (path / MANIFEST_FILE).exists() and (path / STATE_FILE).exists():
         raise InvalidValueError(
             f"{path} is one checkpoint. Name its run's folder, and choose the step with which=."
         )

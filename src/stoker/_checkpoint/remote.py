@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from stoker._checkpoint.retention import NEEDS
-from stoker._checkpoint.store import CheckpointStore, DamagedCheckpointError, folder_name
+from stoker._checkpoint.store import (
+    MANIFEST_FILE,
+    CheckpointStore,
+    folder_name,
+)
 from stoker._errors import StokerError
 from stoker._remote.address import Address
 from stoker._remote.storage import ForbiddenError, MissingObjectError, Storage
 from stoker._run.schema import CHECKPOINTS_FOLDER
 
-MANIFEST_FILE = "manifest.json"
 # As in a local folder, `.old` is a checkpoint that is being replaced by one of the same step.
 _NAME = re.compile(r"step-\d{8,}(\.old)?")
 
@@ -60,7 +63,7 @@ class RemoteCheckpoints:
         """Make sure that `store` has the newest whole checkpoint that either side has."""
         local = store.steps()
         for step in sorted({*local, *self.steps()}, reverse=True):
-            if (step in local and _is_whole(store, step)) or self.download(step, store):
+            if (step in local and store.is_whole(step)) or self.download(step, store):
                 manifest = store.manifest(step)
                 wanted = {best_step(manifest)} if with_best else set()
                 for other in wanted.union(manifest.get(NEEDS, ()) if to_resume else ()):
@@ -82,7 +85,7 @@ class RemoteCheckpoints:
             staging.rename(target)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        if not _is_whole(store, step):
+        if not store.is_whole(step):
             self._damaged.add(folder)
         return folder not in self._damaged
 
@@ -195,13 +198,6 @@ def _download(storage: Storage, which: Any, store: CheckpointStore) -> None:
     if not isinstance(which, str):  # The error for a missing step lists those that there are.
         for step in listed:
             (store.folder / folder_name(step)).mkdir(parents=True, exist_ok=True)
-
-
-def _is_whole(store: CheckpointStore, step: int) -> bool:
-    with suppress(DamagedCheckpointError):
-        store.verify(step)
-        return True
-    return False
 
 
 def _step_of(folder: str) -> int:

@@ -37,7 +37,7 @@ SHARDS = "shards"  # Under this key, it has the index of the tensors that are in
 _WHOLE_FORMAT, _FROZEN_FORMAT, _SHARDED_FORMAT = 1, 2, 3
 _TENSORS_FILE = "state.safetensors"
 STATE_FILE = "state.json"
-_MANIFEST_FILE = "manifest.json"
+MANIFEST_FILE = "manifest.json"
 _FILES = (MODEL_FILE, _TENSORS_FILE, STATE_FILE)
 # `.old` is a checkpoint that is being replaced by a later one of the same step.
 _NAME = re.compile(r"step-(\d{8,})(\.old)?")
@@ -128,6 +128,13 @@ class CheckpointStore:
 
     def verify(self, step: int) -> None:
         _verify(self._path(step))
+
+    def is_whole(self, step: int) -> bool:
+        try:
+            self.verify(step)
+        except DamagedCheckpointError:
+            return False
+        return True
 
     def read(self, step: int) -> Snapshot:
         """The contents of a checkpoint that has been verified."""
@@ -351,7 +358,7 @@ def _write_files(snapshot: Snapshot, staging: Path, earlier: Path, written: dict
     manifest = {"format": version, **snapshot.manifest, "sha256": checksums}
     text = to_json(manifest | {"manifest_sha256": _BLANK}, indent=2).encode()
     own = hashlib.sha256(text).hexdigest().encode()
-    (staging / _MANIFEST_FILE).write_bytes(own.join(text.rsplit(_BLANK.encode(), 1)))
+    (staging / MANIFEST_FILE).write_bytes(own.join(text.rsplit(_BLANK.encode(), 1)))
     for path in (*staging.iterdir(), staging):
         sync(path)
 
@@ -366,16 +373,16 @@ def _holds(file: Path, tensors: Mapping[str, Tensor]) -> bool:
 
 def _read_manifest(path: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads(text := (path / _MANIFEST_FILE).read_bytes())
+        manifest = json.loads(text := (path / MANIFEST_FILE).read_bytes())
         own = manifest["manifest_sha256"]
         blanked = _BLANK.encode().join(text.rsplit(own.encode(), 1))
         whole = own == hashlib.sha256(blanked).hexdigest()
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         whole = False
     except OSError as error:
-        raise _unreadable(path / _MANIFEST_FILE, error) from error
+        raise _unreadable(path / MANIFEST_FILE, error) from error
     if not whole:
-        raise _damaged(path / _MANIFEST_FILE, "is missing or does not match its checksum")
+        raise _damaged(path / MANIFEST_FILE, "is missing or does not match its checksum")
     require_known_format(manifest["format"], _SHARDED_FORMAT, path)
     return manifest
 

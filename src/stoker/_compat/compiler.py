@@ -1,6 +1,5 @@
 """Tracing a function without Dynamo, compiling the graph with Inductor, and torch's own guards."""
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -12,7 +11,6 @@ from torch.fx import GraphModule
 from stoker._compat import require
 
 Compiled = Callable[[list[Tensor]], Sequence[Tensor]]  # It empties the list that it is given.
-hook_tables_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
@@ -115,16 +113,6 @@ def settings_guard() -> Callable[[], bool]:
 def note_writes(tensors: Sequence[Tensor]) -> None:
     """Raise their write counts, as an operation in place does."""
     torch._C._increment_version(tensors)
-
-
-def optimizer_hooks(optimizer: Any) -> list[Any]:
-    """The tables of the hooks around its step, the global ones too."""
-    return [
-        optimizer._optimizer_step_pre_hooks,
-        optimizer._optimizer_step_post_hooks,
-        require("torch.optim.optimizer:_global_optimizer_pre_hooks"),
-        require("torch.optim.optimizer:_global_optimizer_post_hooks"),
-    ]
 
 
 def realized(tensor: Tensor) -> Tensor:

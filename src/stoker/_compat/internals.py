@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 _HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -21,14 +21,6 @@ LOADER_POSITION = "next_iter_state"  # torchdata keeps a loaded state here until
 def module_books() -> frozenset[str]:
     """What `nn.Module` itself keeps on every module."""
     return frozenset({*vars(nn.Module()), "_compiled_call_impl"} - {"training"})
-
-
-def hook_tables(tensor: Tensor) -> dict[str, Any]:
-    """Those of the tensor's tables that hold a hook."""
-    hooks, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    if not (hooks or after):
-        return {}
-    return {"_backward_hooks": hooks or {}, "_post_accumulate_grad_hooks": after or {}}
 
 
 def chosen_rows(dataset: Any) -> Any:

@@ -36,11 +36,6 @@ def global_hook_tables() -> list[Any]:
     return [table for table in tables if table is not None]
 
 
-def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
-    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
-    return [table for table in tables if table]
-
-
 class ScriptAttributes:
     """A table of a scripted module's attributes, which live in C++. Lists are read as copies."""
 

@@ -14,10 +14,21 @@ from stoker._compat import require
 PRIVATE_SETTINGS = ("_milestones", "_schedule_phases")
 
 
+def optimizer_hooks(optimizer: Any) -> list[Any]:
+    """The tables of the hooks around its step, the global ones too."""
+    return [
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        require("torch.optim.optimizer:_global_optimizer_pre_hooks"),
+        require("torch.optim.optimizer:_global_optimizer_post_hooks"),
+    ]
+
+
 def take_step(optimizer: Optimizer) -> None:
     """`step()`, without its wrapper if no hook and no profiler needs that.
 
-    The wrapper's profiler marks take a seventh of a tiny model's step.
+    The wrapper's profiler marks take a seventh of a tiny model's step. It does not call
+    `optimizer_hooks`, because every run must still step if torch renames one of those tables.
     """
     step: Any = optimizer.step
     module = sys.modules["torch.optim.optimizer"]

@@ -1,5 +1,6 @@
 """Operations on many tensors at once, and tensors' hidden parts."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stoker._compat import find
+
+_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+hook_slots = operator.attrgetter(*_HOOK_TABLES)  # Each is `None` until it has had a hook.
+
+
+def hook_tables(tensor: Tensor) -> dict[str, Any]:
+    """Both of the tensor's tables by name, or nothing if it has no hook."""
+    if not any(tables := hook_slots(tensor)):
+        return {}
+    return {name: table or {} for name, table in zip(_HOOK_TABLES, tables, strict=True)}
 
 
 def each_norm(tensors: list[Tensor]) -> Sequence[Tensor]:

@@ -142,12 +142,12 @@ class FeedTuner:
         if not _is_starved(usual):
             return self._say(_WORKERS, f"{waits}, {usual.wait * 1000:.1f} ms a batch")
         own = self._feeder.inspect() if self._feeder else self._obstacle or _BEGUN
-        reason, most = _first_of_ranks(own), min(ranks.all_gather(most_workers()))
+        reason, most = ranks.first_of_all(own), min(ranks.all_gather(most_workers()))
         needed = math.ceil(usual.wait / max(usual.total - usual.wait, usual.wait / most))
         count, tried = min(needed, most), usual
         while self._feeder and not reason:
             tried = yield Way(count)
-            reason = _first_of_ranks(self._feeder.obstacle)
+            reason = ranks.first_of_all(self._feeder.obstacle)
             if reason or not self._keep_if_faster(Way(count), tried):
                 break
             if count == most or not _is_starved(tried):
@@ -174,7 +174,7 @@ class FeedTuner:
                 continue
             before, tried = self._best, (yield way)
             error = self._transfers.failure
-            reason = _first_of_ranks(failed(error) if error else None)
+            reason = ranks.first_of_all(failed(error) if error else None)
             is_kept = not reason and self._keep_if_faster(way, tried)
             self._say(name, reason or _gain(before, tried), is_kept)
 
@@ -225,7 +225,3 @@ def _is_starved(pace: Pace) -> bool:
 
 def _gain(before: Pace, after: Pace) -> str:
     return f"{before.total / after.total:.2f} times as fast for each step"
-
-
-def _first_of_ranks(reason: str | None) -> str | None:
-    return next(filter(None, ranks.all_gather(reason)), None)

@@ -220,12 +220,9 @@ def _move_in(history: Path, checkpoints: Path, folder: Path) -> None:
 
 
 def _require_reach(plan: Plan, epochs: int | None, steps: int | None) -> None:
-    ends = {
-        f"steps={steps}": steps,
-        f"epochs={epochs}": ({0: 0} | plan.epoch_ends).get(epochs or 0),
-    }
-    for limit, end in ends.items():
-        if "None" not in limit and end is not None and end < plan.step:
+    epoch_end = None if epochs is None else ({0: 0} | plan.epoch_ends).get(epochs)
+    for limit, end in ((f"steps={steps}", steps), (f"epochs={epochs}", epoch_end)):
+        if end is not None and end < plan.step:
             raise InvalidValueError(
                 f"Cannot {plan.task}: {limit} ends the run before that, at step {end}. The limits "
                 "are totals, which count the parent's part too."

@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 from stoker._algorithms.base import Algorithm
 from stoker._algorithms.updater import Updater
 from stoker._compat.internals import is_hook_table
-from stoker._compat.modules import global_hook_tables, tensor_hooks
+from stoker._compat.modules import global_hook_tables
+from stoker._compat.tensors import hook_tables
 
 
 class Hook(NamedTuple):
@@ -38,7 +39,7 @@ def hooks_of(algorithm: Algorithm) -> dict[Any, Hook]:
     for owner in (*modules, *algorithm.find_parts(Optimizer).values()):
         tables += [table for name, table in vars(owner).items() if is_hook_table(name)]
     for parameter in {each for module in modules for each in module.parameters(recurse=False)}:
-        tables += tensor_hooks(parameter)
+        tables += hook_tables(parameter).values()
     found: dict[Any, Hook] = {
         (id(table), key): Hook(table, key, hook) for table in tables for key, hook in table.items()
     }

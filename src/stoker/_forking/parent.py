@@ -14,7 +14,6 @@ from stoker._checkpoint.start import START_FILE, read_start
 from stoker._checkpoint.store import (
     STATE_FILE,
     CheckpointStore,
-    DamagedCheckpointError,
     Snapshot,
     folder_name,
 )
@@ -79,7 +78,7 @@ class Parent:
         for saved in reversed(self.steps):
             if saved > step:
                 continue
-            if _is_whole(store, saved) if is_at_rest else self.copy_checkpoint(saved, store):
+            if store.is_whole(saved) if is_at_rest else self.copy_checkpoint(saved, store):
                 return Source(store.folder.parent, saved)
         self._copy(START_FILE, self._copies)
         return Source(self._copies, 0, is_checkpoint=False) if read_start(self._copies) else None
@@ -100,7 +99,7 @@ class Parent:
                 CheckpointStore(self._place).copy_to(step, store)
             else:
                 self._remote.download(step, store)
-        if not (is_whole := _is_whole(store, step)):
+        if not (is_whole := store.is_whole(step)):
             shutil.rmtree(store.folder / folder_name(step), ignore_errors=True)
         return is_whole
 
@@ -128,10 +127,3 @@ class Parent:
                 self._storage.download(name, folder / name)
             return True
         return False
-
-
-def _is_whole(store: CheckpointStore, step: int) -> bool:
-    with suppress(DamagedCheckpointError):
-        store.verify(step)
-        return True
-    return False

@@ -32,5 +32,5 @@ class StopConsensus:
             if stepped and not (signalled or stopped or unanimous):
                 return 0, None, seconds
         signalled, stopped, seconds, _ = self._latest()
-        agreed = next(filter(None, ranks.all_gather(reason))) if stopped else None
+        agreed = ranks.first_of_all(reason) if stopped else None
         return int(signalled), agreed, seconds

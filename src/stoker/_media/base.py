@@ -131,10 +131,6 @@ def is_reference(value: Any) -> TypeGuard[str]:
     return isinstance(value, str) and value.startswith(PREFIX)
 
 
-def reference_of(value: Media) -> str:
-    return value._reference
-
-
 def facts_of(value: Media) -> dict[str, Any]:
     """`$media`, which is the kind, `caption`, and for most kinds `shape` and `file`."""
     return json.loads(value._reference)

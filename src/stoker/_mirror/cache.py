@@ -12,8 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker._checkpoint.remote import MANIFEST_FILE
-from stoker._checkpoint.store import CheckpointStore, folder_name
+from stoker._checkpoint.store import MANIFEST_FILE, CheckpointStore, folder_name
 from stoker._errors import RunFolderError, warn
 from stoker._media.base import is_file_name
 from stoker._remote.address import Address

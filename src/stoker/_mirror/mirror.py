@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Collection
 
-from stoker._checkpoint.remote import MANIFEST_FILE
 from stoker._checkpoint.retention import Retention
+from stoker._checkpoint.store import MANIFEST_FILE
 from stoker._errors import RunFolderError, StokerError, warn
 from stoker._mirror.cache import CACHE_VARIABLE, Cache
 from stoker._mirror.job import Job

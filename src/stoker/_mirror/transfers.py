@@ -11,9 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stoker._checkpoint.remote import MANIFEST_FILE, RemoteCheckpoints, best_step
+from stoker._checkpoint.remote import RemoteCheckpoints, best_step
 from stoker._checkpoint.retention import NEEDS, Retention
-from stoker._checkpoint.store import CheckpointStore, DamagedCheckpointError, folder_name
+from stoker._checkpoint.store import (
+    MANIFEST_FILE,
+    CheckpointStore,
+    DamagedCheckpointError,
+    folder_name,
+)
 from stoker._media.base import is_file_name
 from stoker._mirror.cache import Cache, Contents, is_extra, manifest_name
 from stoker._remote.storage import ForbiddenError, Storage, StorageError

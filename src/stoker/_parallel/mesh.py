@@ -69,7 +69,7 @@ def refuse_old_fsdp(modules: Iterable[nn.Module]) -> None:
 
 def require_weights(modules: Sequence[nn.Module]) -> None:
     """All ranks call it."""
-    if names := next(filter(None, ranks.all_gather(missing_weights(modules))), None):
+    if names := ranks.first_of_all(missing_weights(modules)):
         raise no_weights_error(names)
     if ranks.world_size() > 1:
         _warn_of_equal_shards(allocated_tensors(modules))

@@ -217,6 +217,11 @@ def all_gather(value: T) -> list[T]:
     return values
 
 
+def first_of_all(value: T) -> T | None:
+    """The value of the lowest rank whose value is true, on every rank."""
+    return next(filter(None, all_gather(value)), None)
+
+
 def run_on_main(work: Callable[[], T]) -> T:
     """Do `work` on the main rank; all get its result, or its Stoker error."""
     if world_size() == 1:

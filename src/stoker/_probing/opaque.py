@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stoker._compat.modules import tensor_hooks
+from stoker._compat.tensors import hook_slots
 from stoker._probing.stand_ins import CACHED_FUNCTION, StandIn
 from stoker._reachable.kinds import (
     ATOMS,
@@ -105,7 +105,7 @@ def is_code(value: Any) -> bool:
 def hidden_parts(value: Any) -> dict[str, Any]:
     """What it leads to in ways that the walker does not follow, by the ends of their paths."""
     if is_a(value, Tensor):
-        parts = {".__dict__": attributes_of(value), ".hooks": tensor_hooks(value)}
+        parts = {".__dict__": attributes_of(value), ".hooks": [*filter(None, hook_slots(value))]}
         return {name: part for name, part in parts.items() if part}
     if is_a(value, weakref.ref):
         return {"()": weakref.ref.__call__(value)}

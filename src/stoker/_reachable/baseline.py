@@ -12,7 +12,7 @@ from torch import Tensor
 from stoker._compat.tensors import write_count
 from stoker._reachable.digests import ARRAYS, BYTES, digest
 from stoker._reachable.generators import is_private_generator
-from stoker._reachable.kinds import ATOMS, RESOURCES, attributes_of, is_a, is_table
+from stoker._reachable.kinds import RESOURCES, attributes_of, is_a, is_same_value, is_table
 from stoker._reachable.places import Place, Via, entries
 from stoker._utils.devices import is_dense
 
@@ -153,7 +153,7 @@ class Baseline:
         now = dict(entries(table))
         for key in first | now:
             old, new = first.get(key, ABSENT), now.get(key, ABSENT)
-            if type(key) is str and not _is_same(old, new):
+            if type(key) is str and not is_same_value(old, new):
                 self.note_moved(owner.child(table, via, key, old), in_place=False)
 
 
@@ -162,10 +162,6 @@ def value_at(place: Place) -> Any:
     if place.table is None or (place.via is Via.ITEM and not is_a(place.table, dict)):
         return place.value
     return place.table[place.key] if place.key in place.table else ABSENT  # noqa: SIM401
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and type(old) in ATOMS and old == new)
 
 
 def _is_opaque_iterator(value: Any) -> bool:

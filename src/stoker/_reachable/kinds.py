@@ -49,6 +49,11 @@ def is_a(value: Any, kinds: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
+def is_same_value(old: Any, new: Any) -> bool:
+    """Only atoms are compared with `==`, because a user's `__eq__` may do anything."""
+    return old is new or (type(old) is type(new) and type(old) in ATOMS and old == new)
+
+
 def package_of(module_name: Any) -> str:
     return module_name.partition(".")[0] if isinstance(module_name, str) else "builtins"
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from stoker._compat.internals import hook_tables
 from stoker._compat.modules import buffer_table, child_table, parameter_table
+from stoker._compat.tensors import hook_tables
 from stoker._reachable.kinds import (
     ATOMS,
     CONTAINERS,

@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from stoker._algorithms.base import Algorithm
 from stoker._algorithms.optimizers import parameters_of
 from stoker._algorithms.updater import Updater
-from stoker._compat.internals import LOADER_POSITION, hook_tables, is_hook_table, module_books
+from stoker._compat.internals import LOADER_POSITION, is_hook_table, module_books
 from stoker._compat.modules import buffer_table, is_compile_wrapper, is_persistent_buffer
+from stoker._compat.tensors import hook_tables
 from stoker._data.stream import DataStream
 from stoker._reachable.baseline import Baseline
 from stoker._reachable.kinds import (

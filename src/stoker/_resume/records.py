@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoker._algorithms.optimizers import load_optimizer_state
-from stoker._compat.internals import hook_tables, is_hook_table
+from stoker._compat.internals import is_hook_table
 from stoker._compat.modules import buffer_table, is_persistent_buffer
+from stoker._compat.tensors import hook_tables
 from stoker._reachable.baseline import ABSENT, Change, value_at
 from stoker._reachable.decoding import decode, fill
 from stoker._reachable.digests import digest, name_of

@@ -181,7 +181,7 @@ class Resumer:
 
     def _read(self, step: int, algorithm: Algorithm) -> Snapshot:
         saved, own = with_frozen(self._read_files(step), algorithm)
-        if problem := next(filter(None, ranks.all_gather(own)), None):
+        if problem := ranks.first_of_all(own):
             raise ResumeError(
                 f"The checkpoint of step {step} in {self._folder} does not fit this script, and "
                 f"nothing was changed. {problem}"

@@ -10,7 +10,7 @@ from stoker._loop.triggers import Condition, SimpleExtension, conditions_of
 from stoker._media.base import Media
 from stoker._run.folder import shown
 from stoker._run.matrices import with_matrices
-from stoker._text import format_duration, format_number, printable
+from stoker._text import format_count, format_duration, format_number, printable
 from stoker.extensions._spacing import Spacing
 
 # Too many for a line; `stoker show` and `stoker view` have them.
@@ -103,7 +103,7 @@ class Printing(SimpleExtension):
             return [f"Finished at step {steps}: there was nothing left to do."]
         heading = f"{_MARKS[callback]} at step {steps}"
         if epochs:
-            heading += f", after {_count(epochs, 'epoch')}"
+            heading += f", after {format_count(epochs, 'epoch')}"
         if callback == "before_epoch" and not steps:
             heading = f"Before the first epoch: {self._plan()}"
         elif callback == "after_training":
@@ -135,10 +135,10 @@ class Printing(SimpleExtension):
         parts = []
         if status["limit_epochs"] is not None:
             each = status["batches_per_epoch"]
-            of = f" of {_count(each, 'step')}" if each else ""
-            parts.append(f"up to {_count(status['limit_epochs'], 'epoch')}{of}")
+            of = f" of {format_count(each, 'step')}" if each else ""
+            parts.append(f"up to {format_count(status['limit_epochs'], 'epoch')}{of}")
         if status["limit_steps"] is not None:
-            parts.append(f"up to {_count(status['limit_steps'], 'step')}")
+            parts.append(f"up to {format_count(status['limit_steps'], 'step')}")
         if device := getattr(loop.algorithm, "device", None):
             parts.append(f"on {device}")
         if loop.log.run_dir:
@@ -199,7 +199,7 @@ def _fitting(titles: dict[str, str], room: int) -> list[str]:
 
 
 def _more(count: int) -> list[str]:
-    return [f"  Not shown: {_count(count, 'more key')} of the log."] if count else []
+    return [f"  Not shown: {format_count(count, 'more key')} of the log."] if count else []
 
 
 def _visible(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -231,10 +231,6 @@ def _titles(keys: list[str]) -> dict[str, str]:
 
 def _cell(value: Any) -> str:
     return format_number(value) if isinstance(value, float) else str(value).replace("\n", "\n    ")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _short_path(path: Any) -> str:

@@ -257,7 +257,7 @@ def _on_all(work: Callable[[], Any]) -> Any:
         failure = printable(str(reason)).rstrip(".")
     except Exception as error:
         failure = failed(error)
-    if failure := next(filter(None, ranks.all_gather(failure)), None):
+    if failure := ranks.first_of_all(failure):
         raise _RejectedError(failure)
     return result
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from stoker._compat.compiler import hook_tables_of, settings_guard, tensor_guard
+from stoker._compat.compiler import settings_guard, tensor_guard
 from stoker._compat.internals import is_hook_table
+from stoker._compat.tensors import hook_slots
 from stoker._probing.survey import Survey
-from stoker._reachable.kinds import ATOMS, PARTS, is_a
+from stoker._reachable.kinds import PARTS, is_a, is_same_value
 from stoker._reachable.places import Place, Via
 from stoker._reachable.walker import WIDEST
 from stoker._utils.devices import is_dense
@@ -36,7 +37,7 @@ class Guard:
         self.tensors = {place.value: place.path for place in survey.tensors}
         self._dense = [tensor for tensor in self.tensors if is_dense(tensor)]
         self._trained = [tensor for tensor in self._dense if tensor.requires_grad]
-        self._hooks = list(_flatten(map(hook_tables_of, self._trained)))
+        self._hooks = list(_flatten(map(hook_slots, self._trained)))
         more = [*more, *(("a tensor's hooks", each) for each in self._hooks if each is not None)]
         self._names = {id(table): name for name, table in more}
         tables = {id(table): table for table in (*survey.tables, *(table for _, table in more))}
@@ -56,14 +57,14 @@ class Guard:
         """Whether nothing has changed. A number may have been replaced by an equal one."""
         now = list(_flatten(self._views))
         if len(now) != len(self._values) or not all(map(operator.is_, now, self._values)):
-            if len(now) != len(self._values) or not all(map(_is_same, now, self._values)):
+            if len(now) != len(self._values) or not all(map(is_same_value, now, self._values)):
                 return False
             self._values = now
         return (
             not any(self._empty)
             and self._same_settings()
             and self._same_tensors(*self._dense)
-            and all(map(operator.is_, _flatten(map(hook_tables_of, self._trained)), self._hooks))
+            and all(map(operator.is_, _flatten(map(hook_slots, self._trained)), self._hooks))
             and not (self._arrays and any(p.value.tobytes() != old for p, old in self._arrays))
         )
 
@@ -71,7 +72,7 @@ class Guard:
         """The first value that has changed, in words. It leaves out torch's global settings."""
         for (table, view), before in zip(self._tables, self._before, strict=True):
             now = list(view)
-            same = list(map(_is_same, now, before))
+            same = list(map(is_same_value, now, before))
             if len(now) != len(before) or not all(same):
                 return self._name(table, [*same, False].index(False))
         for tensor, form in zip(self._dense, self._forms, strict=True):
@@ -120,10 +121,6 @@ def _live_values(table: Any) -> Iterable[Any]:
     if len(values) > WIDEST and not is_a(next(iter(values)), (*PARTS, dict)):
         return _Rereading(lambda: [len(values)])
     return values
-
-
-def _is_same(now: Any, before: Any) -> bool:
-    return now is before or (type(now) is type(before) and type(now) in ATOMS and now == before)
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:

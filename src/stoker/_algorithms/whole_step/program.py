@@ -9,7 +9,6 @@ from torch import Tensor
 
 from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step.cuda_graph import CudaGraph
-from stoker._algorithms.whole_step.errors import in_one_line
 from stoker._algorithms.whole_step.indices import CheckedIndices
 from stoker._algorithms.whole_step.layouts import GreyscaleLast, laid_out_like, repays_transposing
 from stoker._algorithms.whole_step.losses import FloatLabels
@@ -18,6 +17,7 @@ from stoker._algorithms.whole_step.updates import GroupUpdate
 from stoker._compat import compiler
 from stoker._diagnostics.deferred import OnHost
 from stoker._diagnostics.diagnostic import Diagnostic, Mean
+from stoker._text import in_one_line
 from stoker._utils import rng, trees
 from stoker.evaluation._evaluator import Result
 

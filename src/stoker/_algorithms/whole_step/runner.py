@@ -14,7 +14,7 @@ from stoker._algorithms.rates import scaled_rates
 from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step import checks
 from stoker._algorithms.whole_step.changes import Changes
-from stoker._algorithms.whole_step.errors import UncapturableError, in_one_line
+from stoker._algorithms.whole_step.errors import UncapturableError
 from stoker._algorithms.whole_step.observers import Observers
 from stoker._algorithms.whole_step.program import Program
 from stoker._algorithms.whole_step.shapes import BatchForms, flatten
@@ -25,7 +25,7 @@ from stoker._compat.optim import is_profiler_running
 from stoker._errors import warn
 from stoker._parallel import ranks
 from stoker._probing.sandbox import in_sandbox
-from stoker._text import format_duration
+from stoker._text import format_duration, in_one_line
 from stoker._utils import rng, trees
 from stoker.evaluation._evaluator import Result, check_on_host
 

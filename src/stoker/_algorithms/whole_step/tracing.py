@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from stoker._algorithms.forward import ForwardPass
 from stoker._algorithms.whole_step.draws import DrawWatch
-from stoker._algorithms.whole_step.errors import UncapturableError, in_one_line
+from stoker._algorithms.whole_step.errors import UncapturableError
 from stoker._algorithms.whole_step.guards import Guard
 from stoker._algorithms.whole_step.reads import CheckingReads, refusing_the_run, where
 from stoker._algorithms.whole_step.texts import HiddenText, with_texts_hidden
@@ -22,6 +22,7 @@ from stoker._compat.dispatch import (
     intercepting_operators,
     written_arguments,
 )
+from stoker._compat.tensors import hook_slots
 from stoker._diagnostics.diagnostic import (
     Mean,
     checked_weight,
@@ -34,6 +35,7 @@ from stoker._probing.refusals import NOT_SAFE, UncheckableError
 from stoker._probing.sandbox import Sandbox
 from stoker._probing.survey import Survey
 from stoker._reachable.generators import adapted
+from stoker._text import in_one_line
 from stoker._utils import rng, trees
 from stoker._utils.devices import is_dense, storage_address, view_identity
 
@@ -126,7 +128,7 @@ def _run_pass(
         gradient.layout != torch.strided or gradient.is_complex() for gradient in reached.values()
     ):
         raise UncapturableError("a gradient is sparse or complex")
-    if any(compiler.hook_tables_of(leaf)[1] for leaf in reached):
+    if any(hook_slots(leaf)[1] for leaf in reached):
         raise UncapturableError("a parameter has a hook that runs after its gradient is set")
     loss, weight = loss.detach(), checked_weight(forward.pipeline.weight(batch))
     means = {"loss": (loss, weight)}

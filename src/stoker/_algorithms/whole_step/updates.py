@@ -13,8 +13,13 @@ from torch.optim import Optimizer
 
 from stoker._algorithms.optimizers import align_state
 from stoker._algorithms.whole_step.errors import UncapturableError
-from stoker._compat.compiler import optimizer_hooks
-from stoker._compat.optim import fused_adam, fused_sgd, has_faulty_fused_kernel, has_replaced_step
+from stoker._compat.optim import (
+    fused_adam,
+    fused_sgd,
+    has_faulty_fused_kernel,
+    has_replaced_step,
+    optimizer_hooks,
+)
 from stoker._compat.tensors import each_in_place
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from stoker._reachable.digests import ARRAYS
 from stoker._reachable.kinds import is_a
+from stoker._text import in_one_line
 
 _MOST_WORKERS = 16
 _GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
@@ -46,8 +47,7 @@ def why_not_spawned(*parts: Any) -> str | None:
         try:
             pickler.dump(parts)
         except Exception as error:
-            first_line = str(error).partition("\n")[0][:120]
-            return f"workers are spawned, and the dataset cannot be pickled ({first_line})"
+            return f"workers are spawned, and the dataset cannot be pickled ({in_one_line(error)})"
     missing = pickler.of_main
     if guard:
         definitions = (n for n in ast.walk(guard) if isinstance(n, ast.ClassDef | ast.FunctionDef))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stoker._run.findings import Finding
 from stoker._run.folder import shown
+from stoker._text import format_count
 from stoker.extensions._recover.detector import BlowUp
 from stoker.extensions._recover.plan import Recovery
 
@@ -27,8 +28,9 @@ def recovered(
         )
     if tries > max_tries:
         kept = f", and its checkpoint is the newest in {shown(run_dir)}" if run_dir else ""
+        count = format_count(tries - 1, "try", "tries")
         message = (
-            f"The run has blown up at step {onset}, after {_count(tries - 1, 'try', 'tries')} to "
+            f"The run has blown up at step {onset}, after {count} to "
             f"get past this place. {cause} It stops at step {back}, the last good one. The model "
             f"has that step's weights{kept}.{doubt}"
         )
@@ -85,7 +87,3 @@ def too_late(doubt: BlowUp) -> Finding:
 
 def _steps(first: int, last: int, one: str, many: str) -> str:
     return f"{one} {first}" if first == last else f"{many} {first} to {last}"
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number} {one if number == 1 else many}"
