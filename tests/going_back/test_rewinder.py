@@ -8,7 +8,7 @@ from toys import same_weights
 
 from benchmarks.trials import make_loop, make_parts, outcome
 from stoker._loop.controls import controls_of
-from stoker.extensions import Checkpoint, TrainingExtension
+from stoker.extensions import Checkpoint, Schedule, TrainingExtension
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 
@@ -84,3 +84,15 @@ def test_kept_steps_stay_until_their_owner_names_others(tmp_path):
     controls_of(loop).persistence.rewinder.keep("test", {15})
     loop.run(4)
     assert saved_steps(tmp_path) == [15, 20]
+
+
+def test_a_scheduled_value_goes_back_too():
+    settings, seen = {"value": None}, []
+
+    class Look(TrainingExtension):
+        def on_resumption(self):
+            seen.append(settings["value"])
+
+    schedule = Schedule(settings, "value", lambda done: done)
+    build(extensions=[GoBack(3, 8, in_memory=True), Look(), schedule]).run(2)
+    assert seen == [2, 2]

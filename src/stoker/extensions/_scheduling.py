@@ -50,20 +50,26 @@ class Schedule(TrainingExtension):
             )
         if not callable(function):
             raise InvalidTypeError(
-                f"function maps the batches done to a value; {function!r} cannot."
+                "function must be a callable from the number of steps done to a value, not "
+                f"{function!r}."
             )
         self._target, self._attribute, self._function = target, attribute, function
+        self._batches_done = 0  # The step whose value the target has.
 
     def before_training(self) -> None:
         # The last step's value, which a validation before the next step would have seen.
         self._set(max(0, self.main_loop.progress.step - 1))
+
+    def on_resumption(self) -> None:
+        if self._batches_done >= self.main_loop.progress.step:  # The run has been rolled back.
+            self.before_training()
 
     def before_batch(self, batch: Any) -> None:
         self._set(self.main_loop.progress.step)
 
     def _set(self, batches_done: int) -> None:
         with self._isolate_rng("before_batch"):
-            value = self._function(batches_done)
+            value, self._batches_done = self._function(batches_done), batches_done
         if isinstance(self._target, MutableMapping):
             self._target[self._attribute] = value
         else:
@@ -99,7 +105,9 @@ class StepScheduler(Decider, SimpleExtension):
         schedulers.require_known_arguments(scheduler)
         has_trigger = any(value for name, value in triggers.items() if name != "name")
         if key is not None and has_trigger:
-            raise InvalidValueError("With key=, each new score is the trigger. Pass no other.")
+            raise InvalidValueError(
+                "With key=, the scheduler steps at each new score. Leave out the other triggers."
+            )
         if key is None and not has_trigger:
             triggers = {"after_epoch": True} | triggers
         SimpleExtension.__init__(self, **triggers)
