@@ -96,13 +96,13 @@ def test_users_text_stays_text_in_a_terminal(stoker, run):
     [
         ({"tags": [3]}, "takes names"),
         ({"tags": [" "]}, "is empty"),
-        ({"note": 3}, "note is text"),
-        ({"values": [1]}, "values is a dict"),
+        ({"note": 3}, "note must be text"),
+        ({"values": [1]}, "values must be a dict"),
         ({"values": {"a": torch.ones(2)}}, "shape"),
         ({"values": {"a": {"b": 1}}}, "one number or string"),
         ({"values": {"valid/loss": 0.1}}, "has logged 'valid/loss' itself"),
         ({"values": {"a": 1}, "step": 81}, "ends at step 80"),
-        ({"step": 1}, "none was given"),
+        ({"step": 1}, "no values were given"),
         ({"remove_tags": "fine"}, "both added and removed"),
     ],
 )

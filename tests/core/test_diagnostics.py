@@ -97,7 +97,7 @@ def test_a_diagnostic_is_detached_and_copies_are_its_equals():
         ({"loss": {"kl": {"z1": 1.0}}}, "two levels"),
         ({"accuracy": 0.5}, "two levels"),
         ({"info": {"name": "abc"}}, "must be a number"),
-        ({"info": {"ragged": [[1], [1, 2]]}}, "even list"),
+        ({"info": {"ragged": [[1], [1, 2]]}}, "rectangular list"),
         ([1, 2], "mapping"),
     ],
 )

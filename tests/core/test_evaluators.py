@@ -122,7 +122,7 @@ def test_language_modeling_is_a_mean_over_target_tokens():
     got = evaluate(Pipeline(model, LanguageModeling()), data)
     assert got == pytest.approx({"loss": expected, "loss/nll": expected})
     assert evaluate(Pipeline(model, functools.partial(LanguageModeling())), data) == got
-    with pytest.raises(ValueError, match="no example that counts"):
+    with pytest.raises(ValueError, match="no example counts"):
         evaluate(Pipeline(model, LanguageModeling()), data[3:])
 
 

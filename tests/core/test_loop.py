@@ -180,7 +180,7 @@ def test_data_that_cannot_serve_is_explained(train, valid, words):
     ("mistake", "kind", "words"),
     [
         (lambda m, o: fit(m, toys.loader()), TypeError, r"GradientDescent\(Pipeline"),
-        (lambda m, o: GradientDescent(m, o), TypeError, "takes a Pipeline"),
+        (lambda m, o: GradientDescent(m, o), TypeError, "must be a Pipeline"),
         (lambda m, o: fit(toys.Echo(), [], epochs=1.5), ValueError, "epochs must be a whole"),
         (lambda m, o: fit(toys.Echo(), [], extensions=Timing()), TypeError, "must be a list"),
         (lambda m, o: fit(toys.Echo(), [], extensions=[Timing]), TypeError, "the class Timing"),
@@ -415,3 +415,16 @@ def test_an_algorithm_may_be_a_module_if_it_is_an_algorithm_first():
     assert algorithm.model.weight == 2
     with pytest.raises(TypeError, match="Algorithm before nn.Module"):
         type("Wrong", (nn.Module, toys.Echo), {})
+
+
+def test_an_error_while_setting_up_reaches_the_caller(monkeypatch):
+    def fail(*_):
+        raise KeyError("in the set-up")
+
+    monkeypatch.setattr("stoker._loop.main_loop.StepRunner", fail)
+    model = nn.Linear(6, 3)
+    algorithm = GradientDescent(
+        Pipeline(model, Classification(3)), torch.optim.SGD(model.parameters(), 0.1)
+    )
+    with pytest.raises(KeyError, match="in the set-up"):
+        MainLoop(algorithm, DataLoader(toys.dataset(8), 4)).run(1)

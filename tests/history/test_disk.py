@@ -94,7 +94,7 @@ def test_a_long_outage_skips_plain_checkpoints_and_sends_the_last_elsewhere(tmp_
     monkeypatch.setattr(outage, "_PATIENCE_SECONDS", 0)
     monkeypatch.setattr(safetensors, "save_file", full_in_the_run)
     with (
-        pytest.warns(stoker.StokerWarning, match="goes on without this checkpoint"),
+        pytest.warns(stoker.StokerWarning, match="continues without this checkpoint"),
         pytest.raises(stoker.RunFolderError, match="step-00000008.*No space") as error,
     ):
         train(run, Checkpoint())

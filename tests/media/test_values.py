@@ -120,7 +120,7 @@ def test_a_matrix_keeps_a_data_frame_s_labels():
         (lambda: Image([torch.rand(8, 8), torch.rand(9, 9)]), "one shape"),
         (lambda: Image("cat.png"), "real numbers"),
         (lambda: Image(torch.rand(0, 3, 8, 8)), "no values"),
-        (lambda: Image(torch.rand(8, 8), 3), "caption is a string"),
+        (lambda: Image(torch.rand(8, 8), 3), "caption must be a string"),
         (lambda: Audio(torch.rand(3, 100), 8000), "two channels"),
         (lambda: Audio(torch.ones(100) * 2, 8000), "from -1 to 1"),
         (lambda: Audio(torch.ones(100), 0), "sample_rate"),

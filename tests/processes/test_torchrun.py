@@ -324,7 +324,7 @@ def test_a_distributed_sampler_in_a_batch_sampler_gets_a_new_order(seen):
         ("other stream", "different data"),
         ("other split", "different data"),
         ("other sampler", "different data"),
-        ("ragged batch", "cannot be cut"),
+        ("ragged batch", "cannot be split"),
         ("own steps", "a model of its own"),
         ("folder", "file system that they share"),
     ],

@@ -112,7 +112,7 @@ def test_a_failed_write_that_may_be_skipped_is_a_warning(tmp_path, before_writin
     before_writing(fill_disk)
     with pytest.warns(stoker.StokerWarning) as caught:
         loop_for(tmp_path, keep=3).run(2)
-    skips = [one for one in caught if "goes on without this checkpoint" in str(one.message)]
+    skips = [one for one in caught if "continues without this checkpoint" in str(one.message)]
     assert len(skips) == 4
     assert saved_steps(tmp_path) == [8]
     assert outcome(tmp_path) == undisturbed("tensors", 2)
@@ -163,7 +163,7 @@ def test_a_folder_that_is_deleted_during_a_write_stays_deleted(tmp_path, gate):
 
 @pytest.mark.parametrize("option", ["background", "trainable_only"])
 def test_an_option_is_true_or_false(option):
-    with pytest.raises(TypeError, match=f"{option} is True or False, not 'no'"):
+    with pytest.raises(TypeError, match=f"{option} must be True or False, not 'no'"):
         Checkpoint(**{option: "no"})
 
 

@@ -309,7 +309,7 @@ def test_kinds_of_config(kind, tmp_path):
     [
         ({"config": [1]}, "config must be a dict"),
         ({"run_dir": ""}, "path is empty"),
-        ({"run_dir": 3}, "given by its path"),
+        ({"run_dir": 3}, "must be a path"),
         ({"resume": True}, "'auto', 'override', 'never'"),
         ({"run_dir": None, "extensions": [Checkpoint()]}, "needs a folder"),
         ({"run_dir": None, "extensions": [TensorBoard()]}, "needs a folder"),

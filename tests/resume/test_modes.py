@@ -76,8 +76,8 @@ def rates_by_hand(schedule, lr, steps):
         ({"data": LOADERS["tensors"](batch_size=7)}, ["batch_size: was 6, is now 7"]),
         ({"data": LOADERS["list"]()[:3]}, ["length in batches: was 4, is now 3"]),
         ({"resume": "never"}, ["already holds a run"]),
-        ({"resume": "override", "width": 5}, ["cannot go into another model"]),
-        ({"resume": "override", "optimizer": torch.optim.Adam}, ["cannot go into another"]),
+        ({"resume": "override", "width": 5}, ["into a different model"]),
+        ({"resume": "override", "optimizer": torch.optim.Adam}, ["into a different"]),
     ],
 )
 def test_a_refusal_names_each_difference_and_changes_nothing(change, named, tmp_path):

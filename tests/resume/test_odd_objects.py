@@ -320,4 +320,4 @@ def test_an_object_that_cannot_be_looked_at_costs_only_the_check(tmp_path):
 
     result, is_same = resumed(script, tmp_path)
     assert (is_same, result.verdict) == (True, "unchecked")
-    assert ["could not follow" in warning for warning in result.warnings] == [True]
+    assert ["could not track" in warning for warning in result.warnings] == [True]

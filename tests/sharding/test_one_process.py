@@ -58,7 +58,10 @@ def test_the_command_leaves_out_frozen_weights_and_says_so(tmp_path):
         (["--which", "5"], "no checkpoint of step 5"),
         (["--which", "newest"], "last, best or a step"),
         (["--source", "SWA"], "no weights of 'SWA'"),
-        (["-o", "run/checkpoints/step-00000006/state.safetensors"], "among the run's checkpoints"),
+        (
+            ["-o", "run/checkpoints/step-00000006/state.safetensors"],
+            "inside the run's checkpoint folder",
+        ),
     ],
 )
 def test_the_command_refuses(run_dir, monkeypatch, options, words):
@@ -111,7 +114,7 @@ def test_plain_weights_must_fit(tmp_path):
     with pytest.warns(stoker.StokerWarning, match="no place for more"):
         stoker.load_weights(model, tmp_path)
     assert model.weight.eq(1).all()
-    with pytest.raises(ValueError, match="is no run"):
+    with pytest.raises(ValueError, match="is not a run folder"):
         stoker.load_weights(model, tmp_path, "best")
     file.write_bytes(b"no safetensors")
     with pytest.raises(ValueError, match="cannot be read"):

@@ -231,7 +231,7 @@ def test_a_damaged_shard_is_passed_over(folder, tmp_path):
 def test_a_full_disk_on_one_rank_reaches_all(seen, folder):
     ranks = seen("full_disk:fsdp", 2)
     assert all("No space left" in rank["error"] for rank in ranks)
-    assert any("goes on without this checkpoint" in text for text in ranks[0]["warned"])
+    assert any("continues without this checkpoint" in text for text in ranks[0]["warned"])
     assert os.listdir(folder / "full/checkpoints") == ["step-00000004"]
 
 
@@ -269,7 +269,7 @@ def test_the_doctor_says_what_it_could_not_check(seen):
         ("twice", "sharded already"),
         ("replicas", "must divide"),
         ("peers", "Seed all ranks alike"),
-        ("other data", "have got different data"),
+        ("other data", "received different data"),
     ],
 )
 def test_refusals_reach_every_rank(seen, case, words):

@@ -143,7 +143,7 @@ def test_a_batchs_form_does_not_depend_on_its_repr(programs):
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_a_batch_without_strides_falls_back(programs):
     data = [(inputs.to_sparse_csr(), targets) for inputs, targets in DATA]
-    assert_falls_back("no plain tensor", mlp, data=data)
+    assert_falls_back("not a plain tensor", mlp, data=data)
 
 
 NAMED = [{"x": x, "y": y, "names": [f"{n}.png"] * 8} for n, (x, y) in enumerate(DATA * 2)]

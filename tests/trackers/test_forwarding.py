@@ -208,7 +208,9 @@ def test_an_outage_in_mid_run_gives_one_warning_and_loses_nothing(got):
 
     down, flushes = got.file.with_name("down"), toys.on(before_batch=lambda loop, _: loop.flush())
     steps = [at(3, begin), at(5, end), at(9, lambda _: down.unlink()), flushes]
-    with pytest.warns(StokerWarning, match="cannot reach its tracker.*Training goes on") as caught:
+    with pytest.warns(
+        StokerWarning, match="cannot reach its tracker.*Training continues"
+    ) as caught:
         loop(got, *steps, run_dir=None).run(1)
     assert len(caught) == 1
     assert got.points("batch/loss") == exact(1, 12)
@@ -268,7 +270,7 @@ def test_a_refused_run_sends_nothing_and_a_lost_file_is_left_out(got):
 
 @pytest.mark.parametrize("kind", [WandB, MLflow])
 def test_bad_arguments_and_a_missing_extra_are_named(kind, monkeypatch):
-    with pytest.raises(ValueError, match="timeout is in seconds"):
+    with pytest.raises(ValueError, match="timeout must be in seconds"):
         kind(timeout=-1)
     with pytest.raises(TypeError, match="must be plain values"):
         kind(tags={"a": lambda: 1})

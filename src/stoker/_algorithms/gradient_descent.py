@@ -236,8 +236,9 @@ class GradientDescent(Algorithm):
 def _check_parts(pipeline: Any, optimizer: Any, scheduler: Any) -> None:
     if not isinstance(pipeline, Pipeline):
         raise InvalidTypeError(
-            f"GradientDescent takes a Pipeline first, not a {type(pipeline).__name__}. Give the "
-            "model its loss: GradientDescent(Pipeline(model, Classification(10)), optimizer)."
+            "GradientDescent's first argument must be a Pipeline, not a "
+            f"{type(pipeline).__name__}. Give the model its loss: GradientDescent(Pipeline(model, "
+            "Classification(10)), optimizer)."
         )
     optimizers = as_list(optimizer)
     for each in optimizers or [optimizer]:
@@ -280,6 +281,6 @@ def _require_disjoint(pipeline: Pipeline, optimizers: list[Optimizer]) -> None:
 def _require_no_score(scheduler: Any) -> None:
     if needs_score(scheduler):
         raise InvalidTypeError(
-            f"{type(scheduler).__name__} needs a score, and scheduler= steps at every update. "
-            "Pass extensions=[StepScheduler(scheduler, key='valid/loss')] instead."
+            f"{type(scheduler).__name__} needs a score, but scheduler= is stepped at every update, "
+            "without one. Pass extensions=[StepScheduler(scheduler, key='valid/loss')] instead."
         )

@@ -66,7 +66,7 @@ def find_lr(
     steps = require_count("steps", steps, least=_FEWEST_STEPS)
     if not all(isinstance(x, numbers.Real) for x in (start, end)) or not 0 < start < end < math.inf:
         raise InvalidValueError(
-            f"start and end are learning rates with 0 < start < end, not {start!r} and {end!r}."
+            f"start and end must be learning rates with 0 < start < end, not {start!r} and {end!r}."
         )
     rates = np.geomspace(start, end, steps)
     if local:
@@ -94,8 +94,8 @@ def _require_rate_to_tune(algorithm: Algorithm) -> None:
         )
     if not has_rates(updater := updater_to_fork(patient)):
         raise InvalidValueError(
-            f"{type(updater.optimizer).__name__} finds the size of its steps itself, so it has no "
-            "learning rate to look for."
+            f"{type(updater.optimizer).__name__} chooses its own step size, so it has no learning "
+            "rate to look for."
         )
 
 
@@ -112,7 +112,8 @@ def _losses(
             return _train(patient, rates, group, parts)
         except UncheckableError as error:
             raise InvalidValueError(
-                f"find_lr could not leave everything as it was, so it has changed nothing: {error}"
+                "find_lr cannot run without changing your objects, so it has stopped and changed "
+                f"nothing: {error}"
             ) from error
         except RuntimeError as error:
             may_shrink = updater.sizer and is_out_of_memory(error)

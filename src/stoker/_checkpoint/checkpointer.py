@@ -303,7 +303,7 @@ class Checkpointer:
         is_ordinary = save.retention and save.best.get("step") != save.step
         may_skip = is_ordinary and (is_followed or self._has_steps_left())
         if isinstance(error, FailedWriteError) and may_skip:
-            warn(f"{error} Training goes on without this checkpoint.")
+            warn(f"{error} Training continues without this checkpoint.")
             return False
         if isinstance(error, RunFolderError):
             self._rescue.save(snapshot, self._writer, error)

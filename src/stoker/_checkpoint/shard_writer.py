@@ -57,7 +57,7 @@ class ShardWriter:
         except RuntimeError as error:
             raise FailedWriteError(
                 "A rank ended before it had written its part of the checkpoint. Earlier "
-                "checkpoints are whole."
+                "checkpoints are intact."
             ) from error
         if failure := next((error for _, error in outcomes if error), None):
             raise failure

@@ -176,7 +176,7 @@ class CheckpointStore:
             return step
         if damaged:
             raise DamagedCheckpointError(
-                f"No checkpoint in {self.folder} is whole. {' '.join(damaged)} Nothing was "
+                f"No checkpoint in {self.folder} is intact. {' '.join(damaged)} Nothing was "
                 "changed. Restore one from a copy, or start again in a new folder."
             )
         return None
@@ -251,7 +251,7 @@ class CheckpointStore:
                 if path.exists():
                     raise RunFolderError(
                         f"Cannot go back to step {step}: the later checkpoint {path} cannot be "
-                        "deleted, and a resume would go on from it. Check its permissions."
+                        "deleted, and a resume would continue from it. Check its permissions."
                     )
         sync(self.folder)
 
@@ -432,8 +432,8 @@ def apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def _not_written(path: Path, error: Exception) -> FailedWriteError:
     return FailedWriteError(
-        f"Could not write the checkpoint {path}: {error}. Earlier checkpoints are whole. "
-        "If the disk is full, free some space."
+        f"Could not write the checkpoint {path}: {error}. Earlier checkpoints are intact. If the "
+        "disk is full, free some space."
     )
 
 

@@ -67,7 +67,9 @@ def load_weights(
             f"load_weights(model, run_dir) takes an nn.Module first, not a {type(model).__name__}."
         )
     if not isinstance(source, str | None):
-        raise InvalidTypeError(f"source is an extension's name, such as 'EMA', not {source!r}.")
+        raise InvalidTypeError(
+            f"source must be an extension's name, such as 'EMA', not {source!r}."
+        )
     path, is_sharded = locate(run_dir), has_shards([model])
     if is_sharded:
         require_all_ranks()
@@ -80,7 +82,7 @@ def load_weights(
             return load_weights(model, copy, which, source=source)
     if files := pretrained_files(path):
         if which != "last" or source is not None:
-            raise InvalidValueError(f"{path} is no run, so leave out which and source.")
+            raise InvalidValueError(f"{path} is not a run folder, so leave out which= and source=.")
         allocate(model, CPU)
         load_pretrained(model, files)
         return
@@ -101,7 +103,9 @@ def join_weights(
             return join_weights(copy, output, which, source)
     store, file = CheckpointStore(run_dir), file_path(output)
     if store.folder.resolve() in file.parents:
-        raise InvalidValueError(f"{file} lies among the run's checkpoints. Choose another place.")
+        raise InvalidValueError(
+            f"{file} is inside the run's checkpoint folder. Choose another place."
+        )
 
     def join() -> tuple[int, int]:
         step, node = _find(store, which, source)

@@ -86,9 +86,9 @@ def other_data_error() -> InvalidValueError:
 
 def cannot_shard_error(data: Any) -> InvalidValueError:
     return InvalidValueError(
-        f"Stoker cannot tell how to cut this {type(data).__name__} across {ranks.world_size()} "
-        "processes. Pass shard=False if each process already reads its own part, or shard=True "
-        "if all read the same batches and each should keep a slice. A DataLoader over a map-style "
+        f"Stoker cannot tell how to split this {type(data).__name__} across {ranks.world_size()} "
+        "processes. Pass shard=False if each process already reads its own part, or shard=True if "
+        "all read the same batches and each should keep a slice. A DataLoader over a map-style "
         "dataset needs neither."
     )
 
@@ -104,7 +104,7 @@ def without_padding(data: Any, slices: int) -> Any:
             warn(
                 f"A DistributedSampler pads or drops examples to share out {examples}, and Stoker "
                 "cannot undo that in this loader, so its results are slightly off. Leave that "
-                "sampler out: Stoker cuts the batches itself."
+                "sampler out: Stoker splits the batches itself."
             )
         return data
     options = worker_options(data) | {"collate_fn": data.collate_fn}

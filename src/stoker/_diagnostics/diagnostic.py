@@ -34,7 +34,7 @@ def _to_tensor(value: Any, name: str) -> Tensor:
     except (TypeError, ValueError, RuntimeError):
         pass
     raise InvalidTypeError(
-        f"{name} must be a number, an even list of numbers, a NumPy array or a tensor, not "
+        f"{name} must be a number, a rectangular list of numbers, a NumPy array or a tensor, not "
         f"{type(value).__name__} {value!r:.40}. Text goes in log.current_row, from an extension."
     )
 
@@ -55,7 +55,7 @@ def checked_weight(weight: Any) -> Weight:
             return float(weight)
     elif isinstance(weight, Tensor) and weight.numel() == 1:
         return weight.detach().reshape(())
-    raise InvalidValueError(f"A weight is one number, zero or more, not {weight!r:.60}.")
+    raise InvalidValueError(f"A weight must be one number, zero or more, not {weight!r:.60}.")
 
 
 class Mean:
@@ -113,7 +113,7 @@ class _Group(dict[str, Leaf | Media]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if not isinstance(name, str):
-            raise InvalidTypeError(f"A diagnostic's names are strings, not {name!r}.")
+            raise InvalidTypeError(f"A diagnostic's names must be strings, not {name!r}.")
         if value is not None:
             is_ready = isinstance(value, (Mean, Media))
             leaf = value if is_ready else _to_tensor(value, f"The value {name!r}")

@@ -44,7 +44,7 @@ class ForkedLoop(MainLoop):
     def __init__(self, *arguments: Any, fork: Any, **options: Any) -> None:
         if not (isinstance(fork, tuple | list) and len(fork) == 2):
             raise InvalidTypeError(
-                "fork is a run's folder and a step, as in fork=('runs/a', 1200)."
+                "fork must be a run's folder and a step, as in fork=('runs/a', 1200)."
             )
         self._parent, self._step = locate(fork[0]), require_count("fork's step", fork[1], least=0)
         if options.get("run_dir") is None:

@@ -193,8 +193,8 @@ class Repetition(MainLoop):
         self._changes = differences(plan.settings or now, now)
         if cannot_carry_over(self._changes, parts):
             raise ResumeError(
-                f"Cannot {plan.task}: its state cannot go into another model or optimizer."
-                f"{_listed(self._changes.values())}\nTo start from its weights, use "
+                f"Cannot {plan.task}: its state cannot be loaded into a different model or "
+                f"optimizer.{_listed(self._changes.values())}\nTo start from its weights, use "
                 "load_weights()."
             )
         other_data = {key: text for key, text in self._changes.items() if key[0] == "data"}

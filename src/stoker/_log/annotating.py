@@ -68,13 +68,13 @@ def add_annotation(
     change: dict[str, Any] = {name: part for name, part in given.items() if part}
     if note is not None:
         if not isinstance(note, str):
-            raise InvalidTypeError(f"note is text, not a {type(note).__name__}.")
+            raise InvalidTypeError(f"note must be text, not a {type(note).__name__}.")
         change["note"] = storable(note)
     for added, removed in (("tags", "remove_tags"), ("values", "remove_values")):
         for name in set(given[added]) & set(given[removed]):
             raise InvalidValueError(f"{name!r} is both added and removed. Choose one.")
     if step is not None and not given["values"]:
-        raise InvalidValueError("A step says where late values belong, but none was given.")
+        raise InvalidValueError("step= applies only to values=, and no values were given.")
 
     reader = AnnotatedReader(place) if isinstance(place, Path) else RemoteReader(place)
     if given["values"]:
@@ -113,14 +113,16 @@ def _names(argument: str, given: Any) -> list[str]:
 def _values(values: Any) -> dict[str, Value]:
     if not isinstance(values, Mapping):
         raise InvalidTypeError(
-            f"values is a dict such as {{'test/accuracy': 0.93}}, not a {type(values).__name__}."
+            "values must be a dict such as {'test/accuracy': 0.93}, not a "
+            f"{type(values).__name__}."
         )
     keys = _names("values", values)
     for key, value in values.items():
         if isinstance(value, Media | Mapping):
             raise InvalidTypeError(
-                f"A late value is one number or string, but {key!r} is a {type(value).__name__}. "
-                "Give each number a key of its own, and log media while the run trains."
+                f"An annotated value must be one number or string, but {key!r} is a "
+                f"{type(value).__name__}. Give each number a key of its own, and log media while "
+                "the run trains."
             )
     return {key: to_value(key, value) for key, value in zip(keys, values.values(), strict=True)}
 
@@ -129,7 +131,7 @@ def _step_of(reader: AnnotatedReader, keys: Iterable[str], step: int | None) -> 
     logged = set(reader.keys()) - set(reader.annotations().values)
     for key in logged.intersection(keys):
         raise InvalidValueError(
-            f"The run has logged {key!r} itself, and a late value never changes its history. "
+            f"The run has logged {key!r} itself, and an annotation never changes its history. "
             f"Choose another key, such as 'final/{key}'."
         )
     status = reader.status()

@@ -64,7 +64,9 @@ def only_reports(extension: TrainingExtension) -> bool:
 
 def checked_extensions(extensions: Any) -> list[TrainingExtension]:
     if not isinstance(extensions, Iterable):
-        raise InvalidTypeError("extensions must be a list, even of one: extensions=[extension].")
+        raise InvalidTypeError(
+            "extensions must be a list, even for a single extension: extensions=[extension]."
+        )
     listed = list(extensions)
     for index, extension in enumerate(listed):
         if not isinstance(extension, TrainingExtension):
@@ -73,7 +75,9 @@ def checked_extensions(extensions: Any) -> list[TrainingExtension]:
                 if isinstance(extension, type)
                 else f"a {type(extension).__name__}"
             )
-            raise InvalidTypeError(f"An extension is an instance of TrainingExtension, not {what}.")
+            raise InvalidTypeError(
+                f"An extension must be an instance of TrainingExtension, not {what}."
+            )
         require_choice(f"{extension.name}.stage", extension.stage, STAGES)
         if any(extension is other for other in listed[:index]):
             raise InvalidValueError(f"The same {extension.name} is listed twice in extensions.")

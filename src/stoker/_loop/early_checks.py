@@ -25,7 +25,7 @@ def refuse_watched_run(folder: Path) -> None:
     if is_watched:
         raise ResumeError(
             f"{shown(folder)} holds a run that stoker.watch recorded, which has no checkpoint for "
-            "fit to go on from. Choose another run_dir, or pass resume='new' for the next free "
+            "fit to resume from. Choose another run_dir, or pass resume='new' for the next free "
             "name."
         )
 

@@ -80,7 +80,7 @@ class ErrorSaver:
             has_news = is_folders or step > (calls.last_saved_step or 0)
             if has_news and not in_step and self._save_if_whole(error, calls):
                 error.add_note(
-                    f"Stoker saved step {step}. Once the cause is mended, the same command goes on "
+                    f"Stoker saved step {step}. Once the cause is fixed, the same command resumes "
                     "from there."
                 )
             elif is_folders and self._has_lost_history():

@@ -101,9 +101,9 @@ class MainLoop:
     ) -> None:
         if not isinstance(algorithm, Algorithm):
             raise InvalidTypeError(
-                f"The first argument is an Algorithm, not a {type(algorithm).__name__}. Give the "
-                "model a loss and an optimizer: "
-                "GradientDescent(Pipeline(model, evaluator), optimizer)."
+                f"The first argument must be an Algorithm, not a {type(algorithm).__name__}. Give "
+                "the model a loss and an optimizer: GradientDescent(Pipeline(model, evaluator), "
+                "optimizer)."
             )
         require_batches(data, "training data")
         require_choice("resume", resume, RESUME_CHOICES)
@@ -168,9 +168,9 @@ class MainLoop:
     def data(self, data: Iterable[Any]) -> None:
         if self._controls.is_running and data is not self._data:
             raise InvalidStateError(
-                "main_loop.data cannot be replaced during run(), because a resume would go on with "
-                "the first data. Pass one iterable whose set_epoch(epoch) chooses what it reads, "
-                "or set loop.data between two calls of run()."
+                "main_loop.data cannot be replaced during run(), because a resume would continue "
+                "with the original data. Pass one iterable whose set_epoch(epoch) chooses what it "
+                "reads, or set loop.data between two calls of run()."
             )
         self._data = data
 
@@ -252,8 +252,8 @@ class MainLoop:
         resumes = status["state"] != "new" and self.progress.step > 0
         if status["stop_reason"] and status["state"] == "finished":
             warn(
-                f"This run was stopped ({status['stop_reason']}), so nothing will train. To go on, "
-                "first set log.status['stop_reason'] = None."
+                f"This run was stopped ({status['stop_reason']}), so nothing will train. To "
+                "continue, first set log.status['stop_reason'] = None."
             )
         batches, group = count_batches(self.data), self._step_runner.accumulate
         self.progress.start(epochs, steps, batches and -(-batches // group))

@@ -212,7 +212,7 @@ def _check_trigger(owner: str, trigger: str, value: Any) -> None:
         require_count(trigger, value)
     elif value is not True:
         raise InvalidValueError(
-            f"{trigger} is True or False, not {value!r}. For an interval, use every_n_epochs, "
+            f"{trigger} must be True or False, not {value!r}. For an interval, use every_n_epochs, "
             "every_n_batches or every_n_seconds."
         )
 

@@ -122,7 +122,7 @@ class Testimony:
         """Meanwhile the attributes that `find_damage` found changed are as they were."""
         with ExitStack() as undo:
             for namespace, name, old in self._rebound:
-                if name != "training":  # A model that was left in eval mode is mended for good.
+                if name != "training":  # A model that was left in eval mode is fixed for good.
                     undo.callback(_assign, namespace, name, namespace.get(name, _ABSENT))
                 _assign(namespace, name, old)
             yield

@@ -17,7 +17,7 @@ def to_array(data: Any, what: str, most: float = np.inf, fix: str = "") -> NDArr
     except (TypeError, ValueError) as error:
         raise InvalidTypeError(
             f"{what} takes a tensor, an array or a list of items of one shape, but this "
-            f"{type(data).__name__} is none: {error}"
+            f"{type(data).__name__} is not one of those: {error}"
         ) from None
     if array.dtype.kind not in "biuf":
         raise InvalidTypeError(

@@ -29,12 +29,12 @@ class Audio(Media):
 
     def __init__(self, data: Any, sample_rate: int, caption: str = "") -> None:
         if (rate := require_count("sample_rate", sample_rate)) > _MAX_RATE:
-            raise InvalidValueError(f"sample_rate is at most {_MAX_RATE:,}, not {rate:,}.")
+            raise InvalidValueError(f"sample_rate must be at most {_MAX_RATE:,}, not {rate:,}.")
         array = to_array(data, "Audio", _MAX_SAMPLES, "Log a shorter clip.")
         if array.ndim not in (1, 2) or (array.ndim == 2 and min(array.shape) > 2):
             raise InvalidValueError(
-                "Audio is a row of samples, or one or two channels of them, but the shape is "
-                f"{array.shape}. Of a batch, log each clip under a key of its own."
+                "Audio must be a row of samples, or one or two channels of them, but the shape is "
+                f"{array.shape}. For a batch, log each clip under a key of its own."
             )
         if array.ndim == 2:
             if max(array.shape) == 2:
@@ -48,8 +48,8 @@ class Audio(Media):
         if array.dtype != np.int16:
             if array.dtype.kind != "f" or max(-low, high) > 1.001:
                 raise InvalidValueError(
-                    f"Audio is int16, or floats from -1 to 1, but this is {array.dtype.name} from "
-                    f"{low:.4g} to {high:.4g}. Divide it by its full scale, or clip it."
+                    f"Audio must be int16, or floats from -1 to 1, but this is {array.dtype.name} "
+                    f"from {low:.4g} to {high:.4g}. Divide it by its full scale, or clip it."
                 )
             array = np.rint(array * np.float32(_FULL_SCALE)).astype(np.float32)
         samples = array.astype(np.float32).clip(-_FULL_SCALE, _FULL_SCALE - 1) / _FULL_SCALE

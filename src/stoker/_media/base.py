@@ -34,7 +34,7 @@ class Media:
     def __init__(self, caption: str, facts: dict[str, Any], **parts: Any) -> None:
         """`facts` go into the reference, and `parts` into the file."""
         if not isinstance(caption, str):
-            raise InvalidTypeError(f"A caption is a string, not a {type(caption).__name__}.")
+            raise InvalidTypeError(f"A caption must be a string, not a {type(caption).__name__}.")
         if len(caption) > _MAX_CAPTION:
             raise InvalidValueError(
                 f"A caption has at most {_MAX_CAPTION:,} characters, not {len(caption):,}. Log a "

@@ -148,8 +148,8 @@ def _to_bytes(batch: NDArray[Any], value_range: Any) -> NDArray[np.uint8]:
             black = white = math.nan
         if not -math.inf < black < white < math.inf:
             raise InvalidValueError(
-                "value_range is 'auto', or the values of black and of white, such as (-1, 1); "
-                f"not {value_range!r}."
+                "value_range must be 'auto', or the values of black and of white, such as (-1, "
+                f"1); not {value_range!r}."
             )
     if batch.dtype == np.uint8 and (black, white) == (0, 255):
         return batch

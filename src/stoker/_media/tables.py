@@ -130,7 +130,7 @@ def _to_json(parts: dict[str, Any]) -> bytes:
 def _listed(argument: str, names: Any) -> list[Any]:
     # A set has no order, and a dict may go from number to name or back: any guess could mislabel.
     if isinstance(names, str | set | frozenset | Mapping) or not isinstance(names, Iterable):
-        raise InvalidTypeError(f"{argument} is a list of names, in order, not {names!r:.60}.")
+        raise InvalidTypeError(f"{argument} must be a list of names, in order, not {names!r:.60}.")
     return list(_plain(names))
 
 
@@ -189,6 +189,6 @@ def _cell(value: Any, column: str) -> Any:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     raise InvalidTypeError(
-        f"A Table's cell is a number, a string or None, but the column {column!r} has a "
+        f"A Table's cell must be a number, a string or None, but the column {column!r} has a "
         f"{type(value).__name__}. Turn it into text, or log it under a key of its own."
     )

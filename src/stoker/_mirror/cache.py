@@ -105,7 +105,7 @@ class Cache:
             aside = self.folder.with_name(f"{self.folder.name}-unsent-{secrets.token_hex(4)}")
             self.folder.rename(aside)
             warn(
-                f"This machine's cache no longer matches {store.address}, and the run goes on "
+                f"This machine's cache no longer matches {store.address}, and the run continues "
                 f"from what is there now. That lacks the cache's checkpoint of step {step}, which "
                 f"is kept in {aside}. You may delete it."
             )

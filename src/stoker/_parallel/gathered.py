@@ -79,7 +79,7 @@ class GatheredWeights:
                 raise InvalidStateError(
                     f"Other ranks have used parameters of a {_name(unit)} that this one has not, "
                     "so FSDP2 has mixed up their messages. All ranks must run the same sharded "
-                    "blocks: pass shard_model only such ones as blocks=."
+                    "blocks: in shard_model's blocks=, list only modules that every rank runs."
                 )
 
 

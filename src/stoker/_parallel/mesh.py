@@ -31,7 +31,7 @@ def data_ranks(modules: Sequence[nn.Module]) -> list[int]:
     if len(groups) > 1:
         raise InvalidValueError(
             "The model's parts are sharded over different sets of ranks, so Stoker cannot tell "
-            "how to cut the batches. Give every call of fully_shard the same mesh."
+            "how to split the batches. Give every call of fully_shard the same mesh."
         )
     if any(unit.divisor is not None for unit in units):
         raise InvalidValueError(
@@ -91,8 +91,8 @@ def _warn_of_equal_shards(named: Mapping[str, Tensor]) -> None:
     if equal and ranks.is_main():
         warn(
             f"The shards of {equal[0]!r} repeat each other, because the ranks have drawn them from "
-            "one seed. On CPUs, call torch.manual_seed with a number of the shard's own before you "
-            "initialise the weights, or build the model on the CPU and then shard it."
+            "one seed. On CPUs, call torch.manual_seed with a different seed for each shard "
+            "before you initialise the weights, or build the model on the CPU and then shard it."
         )
 
 

@@ -58,10 +58,11 @@ class BlockOrder:
     def _compare(self, digest: int) -> None:
         if sum(ranks.all_reduce_max([digest, -digest])):
             raise InvalidStateError(
-                "The ranks have run different blocks of the sharded model, or in another order, so "
-                "FSDP2 would mix up their weights. All ranks must run the same sharded blocks: "
-                "pass shard_model only such ones as blocks=. Experts and heads that the data "
-                "chooses belong within a block, and layers must not be dropped at random."
+                "The ranks have run different blocks of the sharded model, or in another order, "
+                "so FSDP2 would mix up their weights. All ranks must run the same sharded blocks: "
+                "in shard_model's blocks=, list only modules that every rank runs. Experts and "
+                "heads that the data chooses belong within a block, and layers must not be "
+                "dropped at random."
             )
 
 

@@ -179,7 +179,8 @@ def _named_blocks(model: nn.Module, blocks: Any) -> list[nn.Module]:
         if not found:
             what = block.__name__ if is_class else f"this {type(block).__name__}"
             raise InvalidValueError(
-                f"blocks lists modules within the model, or their classes, and {what} is neither."
+                f"blocks must list modules within the model, or their classes, and {what} is "
+                "neither."
             )
         chosen.update(found)
     return [part for part in reversed(parts) if part in chosen]

@@ -211,9 +211,9 @@ class Sharded(Parallelism):
             seen = set(ranks.all_gather((self.data_rank, trees.fingerprint(batch))))
             if len(seen) > self.data_size:
                 raise InvalidValueError(
-                    "Tensor-parallel ranks work on one slice of the batch together, but they have "
-                    "got different data. Leave the cutting to Stoker, or cut the data by the rank "
-                    "along the mesh's data dimension."
+                    "Tensor-parallel ranks work on one slice of the batch together, but they "
+                    "received different data. Let Stoker split the batches, or split the data by "
+                    "the rank along the mesh's data dimension."
                 )
 
 

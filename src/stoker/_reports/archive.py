@@ -46,7 +46,9 @@ def add_table(file: Path, place: Sequence[str], columns: dict[str, Any]) -> str:
 
 def _group_name(name: str) -> str:
     if not isinstance(name, str) or not name:
-        raise InvalidValueError(f"A dataset or a run is named by non-empty text, not {name!r}.")
+        raise InvalidValueError(
+            f"The name of a dataset or a run must be non-empty text, not {name!r}."
+        )
 
     def escape(match: re.Match[str]) -> str:
         return "".join(f"%{byte:02X}" for byte in match[0].encode("utf-8", "surrogatepass"))

@@ -21,7 +21,7 @@ class ExportError(StokerError, OSError):
 def file_path(path: FilePath) -> Path:
     """The file that `path` names, through links."""
     if not isinstance(path, str | os.PathLike):
-        raise InvalidTypeError(f"A file is given by its path, not a {type(path).__name__}.")
+        raise InvalidTypeError(f"The file must be a path, not a {type(path).__name__}.")
     file = Path(os.path.realpath(os.path.expanduser(path)))
     if os.path.exists(file) and not os.path.isfile(file):
         raise InvalidValueError(f"{os.fspath(path)!r} is a folder or a device. Name a file.")

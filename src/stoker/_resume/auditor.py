@@ -253,7 +253,10 @@ class Auditor:
         except Exception as error:
             if what not in self._given_up:
                 self._given_up.add(what)
-                warn(f"Stoker could not follow {what} ({error!r}), so a resume may differ unseen.")
+                warn(
+                    f"Stoker could not track {what} ({error!r}), so a resumed run may differ "
+                    "without a warning."
+                )
 
     def _report_changes(self, changes: list[str]) -> None:
         lines = changes[:_MOST_LISTED]

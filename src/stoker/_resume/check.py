@@ -162,7 +162,7 @@ class ResumeCheck:
         if (more := len(sentences) - _MOST_LISTED - 2) > 0:
             sentences = [*sentences[:-more], f"There are {more} more."]
         message = f"The run is not resumed exactly from step {self.step}. {' '.join(sentences)}"
-        fix = "Training goes on, but not as it would have. Mend this before the next stop."
+        fix = "Training continues, but differs from an uninterrupted run. Fix the cause."
         self.writer.progress.status["resume_check"] = "differs"
         self.writer.add_finding(Finding("inexact-resume", "warning", None, step, message, fix))
         if ranks.is_main():

@@ -62,8 +62,8 @@ def take_ending(model: nn.Module, folder: Path, step: int | None) -> Collection[
     if ranks.is_main():
         warn(
             f"The model has changed since it last trained in {folder}, and is now put back to that "
-            f"run's step {step}. To train on from the weights that a model has, pass resume='new' "
-            "or another run_dir."
+            f"run's step {step}. To train from the model's current weights, pass resume='new' or "
+            "another run_dir."
         )
     return ()
 

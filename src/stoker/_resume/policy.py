@@ -119,7 +119,7 @@ class ResumePolicy:
         if step is None:
             self._require_nothing_to_lose(before)
             changes = differences(self._writer.stored_entry("settings") or current, current)
-            if before["iterations_done"]:  # A script that failed at once may be mended freely.
+            if before["iterations_done"]:  # A script that failed at once may be fixed freely.
                 self._require_allowed(changes, hard=False)
             warn(
                 f"The run in {self._folder} ended before its first checkpoint. "
@@ -150,8 +150,8 @@ class ResumePolicy:
             )
         if before["state"] == "finished" and before["iterations_done"]:
             raise ResumeError(
-                f"{self._folder} holds a finished run that saved no checkpoint, so it cannot go "
-                "on, and starting again would erase its history. Choose another run_dir."
+                f"{self._folder} holds a finished run that saved no checkpoint, so it cannot be "
+                "resumed, and starting again would erase its history. Choose another run_dir."
             )
         if self._writer.progress.step:
             raise ResumeError(
@@ -168,8 +168,8 @@ class ResumePolicy:
         fix = "Use a new run_dir, or pass resume='override' to go on with the new settings."
         if hard:
             fix = (
-                "Its state cannot go into another model or optimizer. Use a new run_dir, and "
-                "load_weights() to start from its weights."
+                "Its state cannot be loaded into a different model or optimizer. Use a new "
+                "run_dir, and load_weights() to start from its weights."
             )
         listed = "\n  ".join(lines)
         raise ResumeError(f"The run in {self._folder} has other settings:\n  {listed}\n{fix}")

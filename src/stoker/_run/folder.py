@@ -19,7 +19,7 @@ _LOCAL_FILE_SYSTEMS = frozenset(
 
 def folder_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise InvalidTypeError(f"A run folder is given by its path, not a {type(path).__name__}.")
+        raise InvalidTypeError(f"The run folder must be a path, not a {type(path).__name__}.")
     if path == "":
         raise InvalidValueError("The run folder's path is empty. Name a folder, such as 'runs/a'.")
     try:

@@ -42,7 +42,8 @@ class FolderReader(RunReader):
         if not self._read(lambda connection: has_schema(connection, self._file)):
             self.close()
             raise RunFolderError(
-                f"The history {self._file} is empty: it is damaged, or only just begun."
+                f"The history {self._file} is empty: it is damaged, or the run has only just "
+                "started."
             )
 
     def status(self) -> dict[str, Any]:
@@ -91,7 +92,7 @@ class FolderReader(RunReader):
                 if time.monotonic() > deadline:
                     raise RunFolderError(
                         f"The history {self._file} changes faster than it can be read here, where "
-                        "its writer's locks do not show. Read it on the node that trains."
+                        "its writer's file locks are not visible. Read it on the node that trains."
                     ) from None
             time.sleep(0.02)
 

@@ -92,7 +92,7 @@ class RunWriter:
         for key, value in values.items():
             if not isinstance(key, str) or not key:
                 raise InvalidTypeError(
-                    f"A key of the log is a name such as 'my/score', not {key!r}."
+                    f"A key of the log must be a name such as 'my/score', not {key!r}."
                 )
             key, row = storable(key), self.row(step)
             if isinstance(value, Media) or isinstance(row.get(key), Media):

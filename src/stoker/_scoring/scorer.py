@@ -94,8 +94,8 @@ def scorer_for(algorithm: Algorithm, model: nn.Module | None, evaluator: Any) ->
         return PipelineScorer(replace(own, pipeline=pipeline, compiled=None))
     if evaluator is None:
         raise InvalidValueError(
-            f"Validation(model=...) needs evaluator= too: {type(algorithm).__name__} has no "
-            "one evaluator to lend."
+            f"Validation(model=...) needs evaluator= too: {type(algorithm).__name__} does not have "
+            "exactly one evaluator to use instead."
         )
     return PipelineScorer(ForwardPass(Pipeline(model, evaluator), device_of(model)))
 
@@ -180,5 +180,7 @@ def _merged(own: WeightedSums, own_media: dict[tuple[str, str], Media]) -> dict[
         media = {"/".join(key): value for key, value in values.items()} | media
     means = {key.lstrip("/"): value for key, value in means_of(merged.means()).items()}
     if "loss" not in means or not merged["", "loss"][1]:
-        raise InvalidValueError("The data to evaluate has no example that counts: its weight is 0.")
+        raise InvalidValueError(
+            "The data to evaluate has a total weight of 0, so no example counts."
+        )
     return {"loss": means.pop("loss"), **means, **media}

@@ -153,8 +153,8 @@ def split(batch: Any, parts: int) -> list[Any]:
         else:
             return rebuild(node, [take(child, part) for child in children])
         raise InvalidValueError(
-            f"This batch cannot be cut along dimension 0: {problem}. "
-            "Subclass Evaluator and override split(batch, parts)."
+            f"This batch cannot be split along dimension 0: {problem}. Subclass Evaluator and "
+            "override split(batch, parts)."
         )
 
     return [take(batch, part) for part in even_slices(length, parts)]

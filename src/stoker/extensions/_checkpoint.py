@@ -85,7 +85,7 @@ class Checkpoint(SimpleExtension):
         self._options = SaveOptions(background, trainable_only)
         for option, value in self._options._asdict().items():
             if not isinstance(value, bool):
-                raise InvalidTypeError(f"{option} is True or False, not {value!r}.")
+                raise InvalidTypeError(f"{option} must be True or False, not {value!r}.")
         self.keep = None if keep is None else require_count("keep", keep)
         self.keep_every = None if keep_every is None else require_count("keep_every", keep_every)
         self._best = None if best is None else Best(best, mode)

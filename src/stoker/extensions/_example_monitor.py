@@ -173,7 +173,9 @@ class ExampleMonitor(TrainingExtension):
     def _indices_of(self, keys: list[Any]) -> Indices:
         indices = indices_of(self._loader, keys)
         if indices.max() >= len(self._totals):
-            raise UnknownExamplesError("An index is beyond the data set's length at the start.")
+            raise UnknownExamplesError(
+                "An index is beyond the length that the data set had when the run started."
+            )
         return indices
 
     def _leave_out(self, step: int, problem: str) -> None:

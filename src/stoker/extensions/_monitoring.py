@@ -81,7 +81,7 @@ class Monitor(SimpleExtension):
         try:
             yield
         except Exception as error:
-            self._warn_once(f"left out what it could not measure ({error!r}). Training goes on.")
+            self._warn_once(f"left out what it could not measure ({error!r}). Training continues.")
 
 
 class StepMonitor(Monitor):

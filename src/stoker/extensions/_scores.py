@@ -41,7 +41,9 @@ class Scores:
 
     def __init__(self, key: Any) -> None:
         if not isinstance(key, str | None):
-            raise InvalidTypeError(f"key is a key of the log, such as 'valid/loss', not {key!r}.")
+            raise InvalidTypeError(
+                f"key must be a key of the log, such as 'valid/loss', not {key!r}."
+            )
         self.key: Any = key
         self.seen_step: int | None = None
         self._warned = False
@@ -108,7 +110,7 @@ class Best(Scores):
         self.mode = mode or _default_mode(key)
         require_choice("mode", self.mode, ("min", "max"))
         if not min_delta >= 0:
-            raise InvalidValueError(f"min_delta is a size, zero or more, not {min_delta!r}.")
+            raise InvalidValueError(f"min_delta must be zero or more, not {min_delta!r}.")
         self.min_delta = min_delta
         self.value: float | None = None
         self.step: int | None = None

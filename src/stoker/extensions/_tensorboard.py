@@ -64,7 +64,7 @@ class TensorBoard(TrainingExtension):
     def before_training(self) -> None:
         if self._log_dir is None and self.main_loop.log.run_dir is None:
             raise InvalidValueError(
-                "TensorBoard needs a folder: pass it log_dir, or fit a run_dir."
+                "TensorBoard needs a folder: pass log_dir to it, or pass run_dir to fit."
             )
 
     def on_resumption(self) -> None:

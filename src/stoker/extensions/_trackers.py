@@ -63,7 +63,9 @@ class Tracker(TrainingExtension):
             ) from error
         self._timeout = to_number("timeout", timeout)
         if not 0 <= self._timeout <= 86_400:
-            raise InvalidValueError(f"timeout is in seconds, from 0 to a day, not {timeout!r}.")
+            raise InvalidValueError(
+                f"timeout must be in seconds, from 0 to a day, not {timeout!r}."
+            )
         every = require_count("every_n_batches", every_n_batches)
         self._destination = Destination(self._client, options, every)
         self._forwarder: Forwarder | None = None
@@ -96,7 +98,7 @@ class Tracker(TrainingExtension):
         if problem and not was_behind:
             warn(
                 f"{self.name} cannot reach its tracker: {printable(problem).rstrip('.')}. Training "
-                "goes on, and Stoker keeps trying to send all that is missing."
+                "continues, and Stoker keeps trying to send all that is missing."
             )
         self._report_refusal(forwarder)
 
@@ -214,7 +216,9 @@ class MLflow(Tracker):
         timeout: float = 20,
     ) -> None:
         if not isinstance(tags, Mapping | None):
-            raise InvalidTypeError(f"MLflow's tags are a dict, as {{'team': 'a'}}, not {tags!r}.")
+            raise InvalidTypeError(
+                f"MLflow's tags must be a dict, such as {{'team': 'a'}}, not {tags!r}."
+            )
         if isinstance(tracking_uri, os.PathLike):
             tracking_uri = Path(tracking_uri).absolute().as_uri()
         options = {"experiment": experiment, "tracking_uri": tracking_uri, "run_name": run_name}

@@ -40,7 +40,9 @@ def _form_of(node: Any, tensors: list[Tensor]) -> Any:
     if is_texts(node):
         return type(node).__name__, len(node)
     if (children := trees.children_of(node)) is None:
-        raise UncapturableError(f"its batch holds a {type(node).__name__} that is no plain tensor")
+        raise UncapturableError(
+            f"its batch holds a {type(node).__name__} that is not a plain tensor"
+        )
     keys = tuple(node) if isinstance(node, Mapping) else ()
     return type(node).__name__, keys, *[_form_of(child, tensors) for child in children]
 
@@ -64,7 +66,8 @@ class BatchForms:
             if len(self._counts) > _MOST_FORMS:
                 raise UncapturableError(
                     f"the batches differ in more than {_MOST_FORMS} ways, in their shapes or in "
-                    "values that are no tensors. Pad them to one shape, and make the values tensors"
+                    "values that are not tensors. Pad them to one shape, and make the values "
+                    "tensors"
                 )
             if not self._common or count >= max(_LEAST_BATCHES, _LEAST_SHARE * steps):
                 self._common.append(key)

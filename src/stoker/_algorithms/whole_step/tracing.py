@@ -101,7 +101,9 @@ def trace_pass(forward: ForwardPass, batch: Any, keeps_output: bool) -> Trace:
     if changed:
         raise SideEffectError(f"each step changes {changed}, which a graph would not do")
     if drew:
-        raise UncapturableError("it draws random numbers from Python or NumPy; torch's would do")
+        raise UncapturableError(
+            "it draws random numbers from Python or NumPy. Use torch's generators instead"
+        )
     if rewinds:
         raise UncapturableError(
             "it seeds or rewinds torch's random numbers, as activation checkpointing does for "

@@ -101,7 +101,7 @@ def updates_for(optimizers: list[Optimizer], reached: set[Tensor]) -> list[Group
                 if not all(isinstance(state.get(name), Tensor) for name in _state_names(group)):
                     return None
                 if torch.empty_like(weight, device="meta").stride() != weight.stride():
-                    raise UncapturableError("a parameter is a view with gaps")
+                    raise UncapturableError("a parameter is a view whose memory is not contiguous")
                 if "step" in state:  # Fused kernels count their steps on the device.
                     state["step"] = state["step"].to(weight.device, torch.float32)
                 by_type[weight.dtype].append(weight)

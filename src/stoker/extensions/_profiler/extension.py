@@ -105,7 +105,7 @@ class Profiler(TrainingExtension):
             with self._isolate_rng("torch.profiler"):  # Its first use imports modules.
                 yield
         except Exception as error:
-            warn(f"Profiler stops, because torch.profiler raised {error!r}. Training goes on.")
+            warn(f"Profiler stops, because torch.profiler raised {error!r}. Training continues.")
             self._conclude()
 
     def _plan(self) -> None:

@@ -75,8 +75,8 @@ class Recover(TrainingExtension):
         super()._on_attach()
         if is_watched(self.main_loop):
             raise InvalidValueError(
-                f"{self.name} cannot work under watch, because it cannot take your own loop and "
-                "its data back. Leave it out, or train with fit."
+                f"{self.name} cannot work under watch, because it cannot roll back your own loop "
+                "and its data. Leave it out, or train with fit."
             )
 
     def before_training(self) -> None:
@@ -101,7 +101,7 @@ class Recover(TrainingExtension):
     def on_resumption(self) -> None:
         loop, settings = self.main_loop, self._describe_settings()
         # An earlier checkpoint would bring the old settings back. And a run that has stopped tries
-        # again, because the cause may have been mended in its data or its code.
+        # again, because the cause may have been fixed in its data or its code.
         if self._settings not in (None, settings) or self._stops_after(loop.progress.step):
             self._plan.cut(loop.progress.step, writer_of(loop.log))
             self._begin()

@@ -65,7 +65,7 @@ def also_found(findings: Iterable[Finding], recovery: Recovery) -> str:
 
 def skipped_batch(step: int) -> Finding:
     message = f"The batch of step {step} may have caused the blow-up, and is skipped."
-    fix = "If an example is corrupt, mend or remove it: the next epoch would meet it again."
+    fix = "If an example is corrupt, fix or remove it: the next epoch would read it again."
     return Finding("skipped-batch", "note", None, step, message, fix)
 
 
