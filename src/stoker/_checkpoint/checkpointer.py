@@ -206,7 +206,7 @@ class Checkpointer:
             self._end_own_part()
         if is_saved:
             self._best, self.last_saved_step = save.best, save.step
-            if ranks.is_main() and not self._writer.loss():
+            if ranks.is_main() and not self._writer.lost_folder():
                 self._list_checkpoints(save.retention)
 
     def close(self) -> None:
@@ -271,7 +271,7 @@ class Checkpointer:
             writing[1].exception()
 
     def _prune(self, save: _Save) -> None:
-        if save.retention and not self._writer.loss():
+        if save.retention and not self._writer.lost_folder():
             self.store.prune(save.retention)
 
     def _run(
@@ -318,7 +318,7 @@ class Checkpointer:
         return not (is_ending or self._progress.has_reached_limit())
 
     def _require_folder(self) -> None:
-        if lost := self._writer.loss():
+        if lost := self._writer.lost_folder():
             raise lost
 
     def _list_checkpoints(self, retention: Retention | None = None) -> None:

@@ -86,7 +86,7 @@ class Mirror:
 
     def report(self) -> None:
         """Give the threads' warnings, in the calling thread. An outage gets one."""
-        if not self._uploads or self._writer.loss():
+        if not self._uploads or self._writer.lost_folder():
             return
         problem, was_in_outage = self._problem(), self._is_in_outage
         self._is_in_outage = bool(problem)
@@ -114,7 +114,7 @@ class Mirror:
                 # A try that is under way may succeed, however long it takes, if the store answers.
                 failing = job.failed_at - first_failure if first_failure else 0.0
                 silent = time.monotonic() - max(started, self._lease.renewed_at)
-                self._gave_up = self._writer.loss()
+                self._gave_up = self._writer.lost_folder()
                 if not self._gave_up and max(failing, silent) >= _PATIENCE_SECONDS:
                     self._gave_up = self._incomplete(self._problem())
                 time.sleep(0.005)
@@ -137,7 +137,7 @@ class Mirror:
                 try:
                     self.finish()
                 except RunFolderError as error:  # Another error may be on its way out.
-                    if not self._writer.loss():  # A loss is that other error.
+                    if not self._writer.lost_folder():  # That would be the other error.
                         warn(str(error))
             elif self._uploads:
                 warn(str(self._incomplete("The run did not wait for its uploads.")))

@@ -84,7 +84,7 @@ class Transfers:
             files = self._writer.files
             unused = self._cache.sent_media() - files.names()
             image = self._writer.image()
-            if lost := self._writer.loss():  # Then the image may lack rows.
+            if lost := self._writer.lost_folder():  # Then the image may lack rows.
                 raise lost
             for name in sorted((used := files.names()) - self._cache.sent_media()):
                 with suppress(LostMediaError):  # A rollback may have deleted it meanwhile.
@@ -185,7 +185,7 @@ class Transfers:
                     raise
             else:
                 cache.note_sent(name, stamp)
-        if lost := self._writer.loss():  # A deleted cache must not empty the store.
+        if lost := self._writer.lost_folder():  # A deleted cache must not empty the store.
             raise lost
         self._delete(cache.sent_extras() - set(names))
         if changes:

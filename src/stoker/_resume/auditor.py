@@ -13,7 +13,7 @@ from stoker._checkpoint.store import Snapshot
 from stoker._errors import StokerWarning, warn
 from stoker._parallel import ranks
 from stoker._resume.check import RecentSteps, ResumeCheck, earlier_steps, is_same_machine
-from stoker._resume.hidden_state import HiddenState, Loss
+from stoker._resume.hidden_state import HiddenState, LostState
 from stoker._resume.in_workers import lost_in_workers
 from stoker._resume.inventory import RunObjects
 from stoker._resume.policy import INHERITED
@@ -57,7 +57,7 @@ class Auditor:
         self._setup_text, self._checksum = "", 0
         self._saved: dict[str, Any] | None = None
         self._check: ResumeCheck | None = None  # This is the latest resume's.
-        self._unseen: list[Loss] = []
+        self._unseen: list[LostState] = []
         self._given_up: set[str] = set()
         self._is_open = False  # Its verdict is still to come.
         self._is_fork = False
@@ -213,9 +213,9 @@ class Auditor:
             hidden.look_again(after_steps=True)
         faults = self._objects.stream.source.faults
         own = [
-            *(Loss(x, True) for x in faults),
+            *(LostState(x, True) for x in faults),
             *self._unseen,
-            *(hidden.losses() if hidden else ()),
+            *(hidden.lost_state() if hidden else ()),
         ]
         if self._is_open and step == check.step:
             # Nothing has gone wrong yet, and a later call of `run()` may still train.
@@ -223,15 +223,15 @@ class Auditor:
                 self._progress.status["resume_check"] = "exact"
         elif self._is_open:
             check.compare_row(step, self._writer.row(step))
-            losses = list(itertools.chain(*ranks.all_gather(own)))
-            if concluding or not check.is_waiting() or any(loss.certain for loss in losses):
+            lost = list(itertools.chain(*ranks.all_gather(own)))
+            if concluding or not check.is_waiting() or any(each.certain for each in lost):
                 self._is_open = False
                 faults.clear()
                 if hidden:
-                    hidden.forget_losses()
-                check.give_verdict(losses)
+                    hidden.forget_lost_state()
+                check.give_verdict(lost)
         if hidden and not self._is_open and (spoilt := hidden.refilled_otherwise()):
-            check.report_difference([loss.text for loss in spoilt], step)
+            check.report_difference([each.text for each in spoilt], step)
 
     def owners(self) -> list[Any]:
         """The objects whose hidden state it keeps."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stoker._errors import warn
 from stoker._parallel import ranks
-from stoker._resume.hidden_state import Loss
+from stoker._resume.hidden_state import LostState
 from stoker._run.findings import Finding
 from stoker._run.reader import LAST_STEP, RunReader
 from stoker._run.writer import LiveReader, Row, RunWriter
@@ -139,10 +139,10 @@ class ResumeCheck:
         """Whether repeated steps are still to come, and could tell more."""
         return bool(self.earlier.rows) and not self._difference
 
-    def give_verdict(self, losses: list[Loss]) -> None:
-        """`losses` are those of all ranks."""
-        faults = list(dict.fromkeys(loss.text for loss in losses if loss.certain))
-        unclear = list(dict.fromkeys(loss.text for loss in losses if not loss.certain))
+    def give_verdict(self, lost: list[LostState]) -> None:
+        """`lost` is what any rank has lost."""
+        faults = list(dict.fromkeys(each.text for each in lost if each.certain))
+        unclear = list(dict.fromkeys(each.text for each in lost if not each.certain))
         if self._difference:
             step, what = self._difference
             found = f"Step {step} is not as it was before the run stopped: {what}."

@@ -25,7 +25,7 @@ _CACHE_SAMPLES, _LARGE_BYTES = 8, 2**26
 _CHECKED = (Reason.UNCLEAR, Reason.STATE, Reason.STRUCTURE)
 
 
-class Loss(NamedTuple):
+class LostState(NamedTuple):
     """Something that a resume did not bring back. If it is not `certain`, it may be no state."""
 
     text: str
@@ -146,11 +146,11 @@ class HiddenState:
             if not (after_steps and record.get("iterator")) and self._records.matches(record):
                 del self._missing[name]
 
-    def losses(self) -> list[Loss]:
-        """What has not come back. It stays in the checkpoints until `forget_losses`."""
-        return [Loss(record["text"], record["certain"]) for record in self._missing.values()]
+    def lost_state(self) -> list[LostState]:
+        """What has not come back. It stays in the checkpoints until `forget_lost_state`."""
+        return [LostState(record["text"], record["certain"]) for record in self._missing.values()]
 
-    def forget_losses(self) -> None:
+    def forget_lost_state(self) -> None:
         self._missing = {}
 
     def moved(self) -> list[str]:
@@ -169,7 +169,7 @@ class HiddenState:
         self._records.note_moved(state["values"])
         self._trainable.note_moved(state["trainable"])
 
-    def refilled_otherwise(self) -> list[Loss]:
+    def refilled_otherwise(self) -> list[LostState]:
         """The caches that hold other values than before, as far as they have filled again."""
         waiting, spoilt = [], {}
         for record in self._cache_samples:
@@ -180,7 +180,7 @@ class HiddenState:
             if entry is None:
                 waiting.append(record)
             elif _digest_of_entry(entry) != record["digest"]:
-                spoilt[record["path"]] = Loss(
+                spoilt[record["path"]] = LostState(
                     f"`{record['path']}` looks like a cache, so it is in no checkpoint, but it has "
                     "filled again with other values. Cache only what is not random, or give its "
                     "owner a `state_dict`.",

@@ -11,13 +11,13 @@ from torch.utils.data import DataLoader
 from stoker._reachable.generators import is_private_generator
 from stoker._reachable.kinds import is_a, is_users
 from stoker._reachable.walker import Walker
-from stoker._resume.hidden_state import Loss
+from stoker._resume.hidden_state import LostState
 from stoker._resume.steering import is_own_attribute
 
 _READS = ("LOAD_ATTR", "LOAD_GLOBAL")
 
 
-def lost_in_workers(data: Any, kind: str, *, mid_epoch: bool) -> list[Loss]:
+def lost_in_workers(data: Any, kind: str, *, mid_epoch: bool) -> list[LostState]:
     """New workers start from the main process's copy, as they do at each epoch unless they persist.
 
     A stream's workers read the epoch again, and those of a loader with a state have saved theirs.
@@ -32,11 +32,11 @@ def lost_in_workers(data: Any, kind: str, *, mid_epoch: bool) -> list[Loss]:
     own = [f.__code__ for f in functions if is_users(f.__module__) and f.__name__ != "set_epoch"]
     where = "in the loader's workers, where no checkpoint can see it."
     counters = [
-        Loss(f"The data counts `{name}` up {where} Use `set_epoch`, or no workers.", True)
+        LostState(f"The data counts `{name}` up {where} Use `set_epoch`, or no workers.", True)
         for name in _counters_in(own)
     ]
     return counters + [
-        Loss(f"`{place.path}` may be drawn from {where}", False)
+        LostState(f"`{place.path}` may be drawn from {where}", False)
         for place in places
         if is_private_generator(place.value) and place.parent is not None
     ]

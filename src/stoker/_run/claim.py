@@ -65,9 +65,9 @@ class Claim:
         """For a loss that does not show in the folder. Any thread may call it."""
         self._lost = self._lost or error
 
-    def loss(self) -> LostFolderError | None:
+    def lost_folder(self) -> LostFolderError | None:
         """The error that says how the folder was lost, if it was. That is final."""
-        if self._lost is None and (cause := self._cause_of_loss()):
+        if self._lost is None and (cause := self._why_lost()):
             self._lost = LostFolderError(
                 f"The run folder {self._folder} is no longer this run's: {cause}. Nothing more "
                 "was written there. Stop a run before you move or delete its files."
@@ -84,7 +84,7 @@ class Claim:
             _left_behind.add(self._token)
         self._lock.close()
 
-    def _cause_of_loss(self) -> str | None:
+    def _why_lost(self) -> str | None:
         try:
             now = (self._folder / HISTORY_FILE).stat()
             if self._history and not os.path.samestat(self._history, now):
@@ -102,7 +102,7 @@ class Claim:
         (self._folder / HEARTBEAT_FILE).write_text(json.dumps(holder))
 
     def _beat(self) -> None:
-        while not self._closing.wait(_BEAT_SECONDS) and not self.loss():
+        while not self._closing.wait(_BEAT_SECONDS) and not self.lost_folder():
             with suppress(OSError):  # The history reports a disk that refuses writes.
                 if _read_heartbeat(self._folder):
                     os.utime(self._folder / HEARTBEAT_FILE)

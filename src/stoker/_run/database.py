@@ -195,10 +195,10 @@ class Database:
         if self._claim:
             self._claim.give_up(error)
 
-    def loss(self) -> LostFolderError | None:
+    def lost_folder(self) -> LostFolderError | None:
         """How the folder was lost, if it was. It looks afresh."""
         with self._lock:
-            if self._claim and not self._lost and (lost := self._claim.loss()):
+            if self._claim and not self._lost and (lost := self._claim.lost_folder()):
                 self._lost = lost
                 self._move_into_memory()
             return self._lost
@@ -208,7 +208,7 @@ class Database:
         deadline = time.monotonic() + (_READER_SECONDS if self._next_copy is None else 0)
         while True:
             with self._lock, self._explained():
-                if lost := self.loss():
+                if lost := self.lost_folder():
                     raise lost
                 if self._try_commit():
                     self.outage.end()
@@ -229,7 +229,7 @@ class Database:
             self._thread.join()
         _open_databases.pop(self, None)
         with self._lock:
-            if self._journal == "truncate" and self._claim and not self._claim.loss():
+            if self._journal == "truncate" and self._claim and not self._claim.lost_folder():
                 with suppress(sqlite3.Error):  # This only removes the empty journal.
                     self._connection.rollback()
                     self._connection.execute("PRAGMA journal_mode = DELETE")
@@ -279,7 +279,7 @@ class Database:
 
     def _up_to_date(self) -> sqlite3.Connection:
         """The connection, for reading. That needs neither the folder nor free space."""
-        self.loss()
+        self.lost_folder()
         try:
             with self._explained():
                 self._apply_queue()
@@ -338,7 +338,7 @@ class Database:
             raise self._failed(error) from error
 
     def _failed(self, error: sqlite3.Error | OSError) -> RunFolderError:
-        if self in _open_databases and (lost := self.loss()):
+        if self in _open_databases and (lost := self.lost_folder()):
             return lost
         if isinstance(error, sqlite3.Error):
             failure = schema.explain(error, self.file)

@@ -56,7 +56,7 @@ class RunWriter:
         # These are what the database has been given, so that nothing unchanged is written again.
         self._written_rows: dict[int, Row] = {}
         self._written_entries: dict[str, str] = {}
-        self._stops_on_loss = self._may_have_unused_files = False
+        self._stops_if_lost = self._may_have_unused_files = False
 
     def open(self) -> None:
         """Lock the folder for writing. What it holds is not changed yet."""
@@ -69,9 +69,9 @@ class RunWriter:
     def image(self) -> bytes:
         return self._open_database().image()
 
-    def loss(self) -> LostFolderError | None:
+    def lost_folder(self) -> LostFolderError | None:
         """The error that says how the folder was lost while this writer held it, if it was."""
-        return self._database.loss() if self._database else None
+        return self._database.lost_folder() if self._database else None
 
     def give_up(self, error: LostFolderError) -> None:
         """Treat the folder as lost, for a cause that does not show in it."""
@@ -175,8 +175,8 @@ class RunWriter:
         """Write all rows, and return those before the current one, which are now final."""
         database, step = self._open_database(), self.progress.step
         database.outage.report()
-        if self._stops_on_loss and (lost := self.loss()):
-            self._stops_on_loss = False  # Saving the run elsewhere takes another flush.
+        if self._stops_if_lost and (lost := self.lost_folder()):
+            self._stops_if_lost = False  # Saving the run elsewhere takes another flush.
             raise lost
         with self.lock:
             self._write_open_rows()
@@ -223,7 +223,7 @@ class RunWriter:
             if open_rows and time.monotonic() - self._written_at > seconds:
                 self._write_open_rows()
 
-        self._stops_on_loss = open_rows
+        self._stops_if_lost = open_rows
         self._open_database().keep_committing(write_if_stale)
 
     def query(self, sql: str, parameters: Sequence[Any] = (), open_rows: bool = True) -> list[Any]:
@@ -301,4 +301,4 @@ class LiveReader(RunReader):
         return self._writer.files
 
     def has_lost_folder(self) -> bool:
-        return self._writer.loss() is not None
+        return self._writer.lost_folder() is not None

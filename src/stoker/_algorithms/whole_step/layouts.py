@@ -29,9 +29,10 @@ class GreyscaleLast(fx.Interpreter):
         found = self.call_function(node.target, (*args[:at], last, *args[at + 1 :]), kwargs)
         traced = node.meta["val"]
         if isinstance(found, Tensor):
-            return laid_out_like(traced, found)
+            return with_strides_of(traced, found)
         return [
-            x if x is None else laid_out_like(old, x) for old, x in zip(traced, found, strict=True)
+            x if x is None else with_strides_of(old, x)
+            for old, x in zip(traced, found, strict=True)
         ]
 
 
@@ -50,6 +51,6 @@ def repays_transposing(graph: fx.GraphModule) -> bool:
     return outputs >= 2 * weights
 
 
-def laid_out_like(model: Tensor, tensor: Tensor) -> Tensor:
+def with_strides_of(model: Tensor, tensor: Tensor) -> Tensor:
     """A copy with the strides of `model`. Inductor drops it where nothing needs them."""
     return tensor.new_empty_strided(model.shape, model.stride()).copy_(tensor)

@@ -10,7 +10,7 @@ from torch import Tensor
 from stoker._algorithms.updater import Updater
 from stoker._algorithms.whole_step.cuda_graph import CudaGraph
 from stoker._algorithms.whole_step.indices import CheckedIndices
-from stoker._algorithms.whole_step.layouts import GreyscaleLast, laid_out_like, repays_transposing
+from stoker._algorithms.whole_step.layouts import GreyscaleLast, repays_transposing, with_strides_of
 from stoker._algorithms.whole_step.losses import FloatLabels
 from stoker._algorithms.whole_step.tracing import Trace
 from stoker._algorithms.whole_step.updates import GroupUpdate
@@ -153,7 +153,7 @@ class Program:
         loss, *rest = indices.run(*new.values(), *tensors[count + 1 :])
         numbers, rest = rest[: 2 * len(trace.keys)], rest[2 * len(trace.keys) :]
         # Each output needs memory of its own, and a fused kernel needs its parameter's strides.
-        gradients = list(map(laid_out_like, trace.leaves, rest))
+        gradients = list(map(with_strides_of, trace.leaves, rest))
         kept = [tensor.clone() for tensor in rest[len(gradients) :]]
         norm = _sum_of_squares([gradients[place - _GRADIENTS] for _, place in self._owned], loss)
         total = loss + norm + _sum_of_squares([new[tensor] for tensor in self._checked], loss)
