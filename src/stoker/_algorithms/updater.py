@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from stoker._algorithms import closures
 from stoker._algorithms.backward import BackwardPass, Probe
 from stoker._algorithms.batch_group import BatchGroup, MissingBatches, batches_in
+from stoker._algorithms.buffer_rollback import BufferRollback
 from stoker._algorithms.forward import ForwardPass
-from stoker._algorithms.nonfinite import BufferRollback, backward_fault, forward_fault
+from stoker._algorithms.nonfinite import backward_fault, forward_fault
 from stoker._algorithms.optimizers import (
     JointOptimizer,
     as_list,
@@ -382,7 +383,7 @@ class Updater:
         """All ranks come here together, because a bad value on one spoils all their gradients."""
         pipeline, scaler = self.forward.pipeline, self.scaler
         weight = 0.0 if self.context.is_padding else float(self.weigh(pending.batch, weigh))
-        own_fault = forward_fault(pending.loss, self._buffers) if weight else None
+        own_fault = forward_fault(pending.loss, self._buffers.changed()) if weight else None
         weights, faults = zip(*ranks.all_gather((weight, own_fault)), strict=True)
         fault = next(filter(None, faults), None)
         # An fp16 scaler finds its scale by overflowing; at a scale below 1 that is no excuse.

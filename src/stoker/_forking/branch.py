@@ -24,8 +24,9 @@ from stoker._forking.repetition import Arrived, Repetition
 from stoker._loop.main_loop import MainLoop
 from stoker._media.base import Media, facts_of
 from stoker._parallel import ranks
+from stoker._resume.overriding import steps_in
 from stoker._resume.policy import INHERITED, ORIGIN
-from stoker._resume.settings import in_group, is_seed, new_seeds, steps_in
+from stoker._resume.settings import in_group, is_seed, new_seeds
 from stoker._resume.setup import describe_fixed
 from stoker._run.findings import Finding
 from stoker._run.schema import HISTORY_FILE

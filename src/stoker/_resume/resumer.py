@@ -18,12 +18,11 @@ from stoker._parallel import ranks
 from stoker._resume.auditor import ENTRY, Auditor
 from stoker._resume.inventory import RunObjects
 from stoker._resume.live_objects import count_replays, note_ending, take_ending
+from stoker._resume.overriding import apply_new_functions, keeping_new
 from stoker._resume.policy import INHERITED, ORIGIN, Resume, ResumePolicy
 from stoker._resume.settings import (
     Settings,
-    apply_new_functions,
     describe_settings,
-    keeping_new,
     new_seeds,
     optimizers_and_schedulers,
 )
