@@ -1,4 +1,4 @@
-"""The one way in which built-in extensions, forks and replays go beyond a loop's public API."""
+"""The one way in which built-in extensions and replays go beyond a loop's public API."""
 
 from typing import Any
 
