@@ -192,9 +192,9 @@ def conditions_of(extension: TrainingExtension) -> list[Condition]:
     """Those of a `SimpleExtension`. Other extensions have none."""
     if not isinstance(extension, SimpleExtension):
         return []
-    if (conditions := getattr(extension, "_conditions", None)) is None:
+    if "_conditions" not in vars(extension):
         raise InvalidTypeError(f"{extension.name}.__init__ must call super().__init__(**triggers).")
-    return list(conditions)
+    return list(extension._conditions)  # noqa: SLF001
 
 
 def _check_trigger(owner: str, trigger: str, value: Any) -> None:
