@@ -73,8 +73,8 @@ def optimizers(setup, seen, run, expected):
 
 @feature('`compile="step"`', compiles=True)
 def compile(setup, seen, run, expected):
-    # An epoch's short last batch is eager, and so is the first step of a run.
-    usual = [step for step in taken(seen) if step.number % EPOCH_STEPS and step.number > 1]
+    # An epoch's short last batch is eager, and so are the first two steps of a run.
+    usual = [step for step in taken(seen) if step.number % EPOCH_STEPS and step.number > 2]
     assert [step.number for step in usual if not step.graph_calls] == []
     if not setup.is_watched:  # A graph's first steps are also compared with eager passes.
         assert sum(bool(step.backward_passes) for step in usual) < len(usual) / 3

@@ -188,7 +188,9 @@ def by_hand(setup, skipped, rate_scale):
             losses.append((loss, sum(len(x) for x, *_ in group)))
         counts = [1 if setup.is_watched else count for _, count in losses]
         total = math.fsum(loss * count for (loss, _), count in zip(losses, counts, strict=True))
-        values = {"train/loss": total / sum(counts), "weights": weights_of(loop.model)}
+        values = {"weights": weights_of(loop.model)}
+        if losses:  # `Recover` may skip a whole epoch.
+            values["train/loss"] = total / sum(counts)
         for key, value in (values | loop.validate()).items():
             history[key][step] = value
     return history

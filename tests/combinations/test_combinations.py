@@ -41,20 +41,15 @@ def folder():
         yield Path(name)
 
 
-@pytest.fixture(scope="module")
-def _ranks_have_run(request, folder):
-    """One launch serves all the selected combinations that are sharded."""
-    chosen = [x.callspec.id for x in request.session.items if x.originalname == "test_combination"]
-    sharded = [name for name in chosen if "sharding" in name]
-    launching.run(folder, 2, "-m", "combinations.trials", folder, *sharded)
-
-
-def train(request, folder, combination):
-    """For each rank, the unbroken run and the stopped one."""
+def train(folder, combination):
+    """For each rank, the unbroken run and the stopped one. The covering runs share one launch."""
     own = folder / combination
     if "sharding" not in combination:
         return [trials.train(combination.split("+"), own)]
-    request.getfixturevalue("_ranks_have_run")
+    if not own.exists():
+        due = [x for x in COVERING if "sharding" in x and not (folder / x).exists()]
+        together = due if combination in due else [combination]
+        launching.run(folder, 2, "-m", "combinations.trials", folder, *together)
     return [pickle.loads((own / f"rank-{rank}.pickle").read_bytes()) for rank in range(2)]
 
 
@@ -105,8 +100,8 @@ def record(seen):
 
 
 @pytest.mark.parametrize("combination", COMBINATIONS)
-def test_combination(request, folder, combination, monkeypatch):
-    ranks, names = train(request, folder, combination), combination.split("+")
+def test_combination(folder, combination, monkeypatch):
+    ranks, names = train(folder, combination), combination.split("+")
     setup, (word, reason) = setup_of(names), limit_of(combination)
     unbroken, stopped = ranks[0]
     if word == "error":

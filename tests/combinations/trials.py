@@ -71,7 +71,9 @@ class Witness:
 
     def backend(self, graph, inputs):
         """For a user's own `torch.compile`."""
-        return self._counted(torch._inductor.compile(graph, inputs) if IS_THOROUGH else graph)
+        if IS_THOROUGH:  # With this option, dropout draws the masks of the eager reference.
+            graph = torch._inductor.compile(graph, inputs, {"fallback_random": True})
+        return self._counted(graph)
 
     @contextlib.contextmanager
     def present(self):
