@@ -15,9 +15,14 @@ TESTS = Path(__file__).parent
 COMMITS = {"0.1.0": "bffa54fb14f58c6b2e204c268e4679ef866b1a06"}
 
 
+def files_of(version):
+    """That version's source, examples, README and manual. Without its commit, the test skips."""
+    return Path(_extracted(COMMITS[version]).name)
+
+
 def source_of(version):
-    """A folder that holds that version's `stoker` package. Without its commit, the test skips."""
-    return Path(_extracted(COMMITS[version]).name, "src")
+    """A folder that holds that version's `stoker` package."""
+    return files_of(version) / "src"
 
 
 @functools.cache
@@ -28,7 +33,8 @@ def _extracted(commit):
     has_history = (TESTS.parent / ".git").exists()
     if not has_history or subprocess.run(lookup, stdout=subprocess.DEVNULL).returncode == 1:
         pytest.skip(f"the git history lacks the released commit {commit[:7]}: fetch all of it")
-    archive = subprocess.check_output([*git, "archive", "--format=zip", commit, "src"])
+    parts = ["src", "examples", "docs", "README.md"]
+    archive = subprocess.check_output([*git, "archive", "--format=zip", commit, *parts])
     folder = tempfile.TemporaryDirectory()  # The cache keeps it until the process ends.
     with zipfile.ZipFile(io.BytesIO(archive)) as files:
         files.extractall(folder.name)
