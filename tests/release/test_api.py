@@ -71,7 +71,8 @@ def test_the_reference_shows_the_real_parameters_but_no_private_constructor(refe
     for path, shown in reference.items():
         thing = public.get(path)
         call = thing.__init__ if inspect.isclass(thing) else thing
-        hidden = shown.name in ("Log", "NonFiniteError", "Report") or not inspect.isfunction(call)
+        is_made_by_stoker = shown.name in ("Log", "NonFiniteError", "Patient", "Report")
+        hidden = is_made_by_stoker or not inspect.isfunction(call)
         expected = [] if hidden else list(inspect.signature(call).parameters)
         assert [parameter.name for parameter in shown.parameters] == expected, path
 
