@@ -43,6 +43,16 @@ def test_a_spike_names_its_examples_and_saves_its_batch(tmp_path, size, options)
     assert torch.equal(inputs, data.inputs[saved["indices"][:size]])
 
 
+def test_a_spike_that_never_comes_back_names_its_step_and_examples(tmp_path):
+    model, subset, _ = spiking([1837], value=1e6, size=2560)
+    log = fit(descent(model, Regression()), DataLoader(subset, 16), epochs=1, run_dir=tmp_path)
+    assert log.last("batch/loss") > 100
+    (found,) = [each for each in log.findings if each.code == "diverging"]
+    assert found.step == (2559 - 1837) // 16 + 1
+    assert "is index 1837 " in found.message
+    assert 1837 in load_file(tmp_path / "spikes" / f"step-{found.step:08}.safetensors")["indices"]
+
+
 def test_the_finding_depends_neither_on_flushes_nor_on_a_resume(tmp_path, monkeypatch):
     def message(folder, *extensions):
         model, subset, _ = spiking()
@@ -64,7 +74,7 @@ def test_the_finding_depends_neither_on_flushes_nor_on_a_resume(tmp_path, monkey
 def test_an_output_too_large_to_keep_is_made_again(monkeypatch):
     monkeypatch.setattr(step_losses, "_MAX_KEPT_BYTES", 0)
     model, subset, _ = spiking([437])
-    assert "That is index 437 " in spike_of(regression(model), DataLoader(subset, 16))
+    assert "This is index 437 " in spike_of(regression(model), DataLoader(subset, 16))
 
 
 def test_a_batch_that_is_bad_as_a_whole_blames_no_few():
@@ -81,7 +91,7 @@ def reversing(samples):
 @pytest.mark.parametrize(
     ("loader", "words"),
     [
-        (lambda data: DataLoader(data, 16, num_workers=1), "example 10 of.*That is index 437 "),
+        (lambda data: DataLoader(data, 16, num_workers=1), "example 10 of.*This is index 437 "),
         (lambda data: list(DataLoader(data, 16)), "example 10 of.*not known.*without indices"),
         (lambda data: DataLoader(data, 16, collate_fn=reversing), "example 5 of.*not known.*reord"),
     ],

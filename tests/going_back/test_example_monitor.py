@@ -405,8 +405,8 @@ def test_on_two_ranks(tmp_path):
     assert "shard=False" in main["refusal"]
     (spike,) = main["spike"]
     assert "On rank 1: It comes from example 6 of the batch's 8" in spike
-    assert "That is index 433 " in spike
-    assert "That is index 433 " in main["nan"]
+    assert "This is index 433 " in spike
+    assert "This is index 433 " in main["nan"]
     assert (tmp_path / "s/spikes/step-00000013-process-1.safetensors").exists()
 
 

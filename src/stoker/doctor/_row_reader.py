@@ -8,7 +8,7 @@ from typing import Any
 from stoker._data.source import count_batches
 from stoker._run.findings import Finding
 from stoker._utils import trees
-from stoker.doctor._checks.curves import BLOCK, Rates, overfitting
+from stoker.doctor._checks.curves import BLOCK, Rates, blames_a_batch, overfitting
 from stoker.doctor._moving_targets import names_a_reward
 from stoker.doctor._notes import DoctorNotes
 from stoker.doctor._reporter import Reporter
@@ -84,7 +84,7 @@ class RowReader:
 
     def _report(self, found: Finding | None, step: int = 0) -> None:
         if found and self._reporter.wants(found.code):
-            found = self._explain_spike(found) if found.code == "loss-spike" else found
+            found = self._explain_spike(found) if blames_a_batch(found) else found
             severity = "note" if self._need_not_fall() else found.severity
             self._reporter.report([dataclasses.replace(found, severity=severity)], step)
 

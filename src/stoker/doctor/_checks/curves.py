@@ -27,6 +27,10 @@ _CALM_HEIGHT, _CALM_OVER_RECENT, _CALM_SHARE_OF_FALL = 3, 10, 0.5  # A calm curv
 _OVERFIT_SCORES, _OVERFIT_ACCURACY_GAIN, _OVERFIT_TRAIN_FALL = 3, 0.02, 0.1
 _OVERFIT_RISE_OF_BEST, _OVERFIT_RISE_OF_FALL, _OVERFIT_SIGMAS = 0.25, 0.05, 4
 _SIGMA_PER_MAD, _SIGMA_PER_BEND = 1.48, 0.51  # These hold for normal noise.
+_SPIKE_FIX = (
+    "Look at that step's batch for corrupt inputs or targets. If the batch is fine, lower the "
+    "learning rate or set `clip_norm`."
+)
 
 # A step, the validation loss and accuracy (or NaN), and the training loss.
 Score = tuple[int, float, float, float]
@@ -158,15 +162,21 @@ class LossCurve:
         return None
 
     def report_rise(self) -> Finding:
-        return finding(
-            "diverging",
+        message = (
             f"The loss has climbed and stays up: it began at {self.start:.3g}, was at best about "
             f"{min(self.best, self.start or math.inf):.3g}, and is now about "
-            f"{self.risen[-1][1]:.3g}.",
-            "Lower the learning rate, add a warm-up or `clip_norm`, and check the loss's sign and "
-            "what changed at this step.",
-            step=self.risen[0][0],
+            f"{self.risen[-1][1]:.3g}."
         )
+        fix = (
+            "Lower the learning rate, add a warm-up or `clip_norm`, and check the loss's sign and "
+            "what changed at this step."
+        )
+        step = self.risen[0][0]
+        if self.spike and self.spike[0] < step + BLOCK:  # A later one is a part of the climb.
+            step, loss, usual = self.spike
+            message += f" The first jump was at step {step}, from about {usual:.3g} to {loss:.3g}."
+            fix = _SPIKE_FIX
+        return finding("diverging", message, fix, step=step)
 
     def _look_for_spike(self, block: list[tuple[int, float]], top: float, start: float) -> None:
         usual, limit = 0.0, math.inf
@@ -202,11 +212,15 @@ class LossCurve:
         return finding(
             "loss-spike",
             f"The loss jumped to {loss:.3g} at step {step}, from about {usual:.3g} just before.",
-            "Look at that step's batch for corrupt inputs or targets. If the batch is fine, lower "
-            "the learning rate or set `clip_norm`.",
+            _SPIKE_FIX,
             "note" if self.few_examples and is_modest else "warning",
             step=step,
         )
+
+
+def blames_a_batch(found: Finding) -> bool:
+    """Whether it is a spike, or a climb that began with one."""
+    return found.fix == _SPIKE_FIX
 
 
 def overfitting(name: str, scores: list[Score], start: float) -> Finding | None:
