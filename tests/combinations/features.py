@@ -31,7 +31,7 @@ LIMITS = {
     frozenset({"compile", "sharding"}): ("eager", "the run has several ranks"),
     frozenset({"background", "watch"}): ("error", "watch does not know your loop's state"),
     frozenset({"fork", "watch"}): ("error", "holds a run that stoker.watch recorded"),
-    frozenset({"recover", "watch"}): ("error", "cannot take your own loop and its data back"),
+    frozenset({"recover", "watch"}): ("error", "cannot roll back your own loop and its data"),
 }
 
 

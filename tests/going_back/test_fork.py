@@ -518,7 +518,7 @@ def test_settings_that_could_not_take_effect_are_errors(a, b, tmp_path):
     for new in ({"schedule": lambda x: Told(x, 30)}, {"schedule": lambda x: Told(x, 20), "lr": 1}):
         with pytest.raises(ResumeError, match="`Told` cannot take the new settings"):
             build(b, fork=(a, 7), **new).run(2)
-    with pytest.raises(ResumeError, match=r"(?s)another model.*4.weight: was \[3, 12\]"):
+    with pytest.raises(ResumeError, match=r"(?s)different model.*4.weight: was \[3, 12\]"):
         build(b, fork=(a, 7), model=network()[:4]).run(2)
     (used := build(c := tmp_path / "c", schedule=linear(20))).run(2)
     used.algorithm.optimizer.param_groups[0]["lr"] = 0.5

@@ -107,7 +107,7 @@ def test_torchs_checks_of_values_are_captured_and_still_raise(error, programs, m
 
 
 def test_an_lstm_is_captured_and_its_biases_are_clipped_once(programs, monkeypatch):
-    monkeypatch.setattr(program, "laid_out_like", lambda _, x: x)  # Inductor drops these copies.
+    monkeypatch.setattr(program, "with_strides_of", lambda _, x: x)  # Inductor drops these copies.
     last = lambda inputs, lstm: lstm(inputs.view(8, 2, 3))[0][:, -1]  # noqa: E731
     build = lambda: Calling(last, nn.LSTM(3, 3, batch_first=True))  # noqa: E731
     assert_captured(programs, build, clip_norm=0.01)
