@@ -8,6 +8,20 @@ from stoker import Algorithm, GradientDescent, Pipeline
 from stoker.evaluation import Classification
 from stoker.extensions import SimpleExtension, TrainingExtension
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+
+
+def require_torchscript():
+    import pytest  # Scripts that tests start import this file too, and need no pytest.
+
+    if not HAS_TORCHSCRIPT:
+        pytest.skip("this torch has no TorchScript")
+
+
+def scripted(module):
+    require_torchscript()
+    return torch.jit.script(module)
+
 
 def dataset(examples=40, seed=0):
     generator = torch.Generator().manual_seed(seed)

@@ -19,7 +19,7 @@ from torchmetrics import SumMetric
 
 import stoker
 from stoker import _compat
-from stoker._compat import dispatch, frames, loaders, metrics, modules, optim, tensors
+from stoker._compat import compiler, dispatch, frames, loaders, metrics, modules, optim, tensors
 
 SOURCE = Path(stoker.__file__).parent
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
@@ -27,6 +27,7 @@ NAMES = sorted(
     name
     for file in (SOURCE / "_compat").glob("*.py")
     for name in re.findall(r'(?:find|require)\("([\w.]+:\w+)"\)', file.read_text())
+    if name != "torch.compiler:_compile_session_context"  # Torch 2.11 has its fallback instead.
 )
 
 
@@ -42,6 +43,12 @@ def either_way(request, monkeypatch):
 )
 def test_the_name_exists(name):
     assert _compat.find(name) is not None
+
+
+def test_traced_code_is_told_that_it_is_being_compiled():
+    told = []
+    compiler.trace(lambda x: told.append(torch.compiler.is_compiling()) or x + 1, [torch.ones(1)])
+    assert (told, torch.compiler.is_compiling()) == ([True], False)
 
 
 def test_a_name_that_is_gone_is_explained():
@@ -187,8 +194,7 @@ def test_a_modules_tables_are_live():
     assert copy._metadata[""]["version"] == 2
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_hooks_and_attributes_outside_a_modules_dict():
+def test_hooks_outside_a_modules_dict():
     weight = nn.Parameter(torch.ones(1))
     weight.register_hook(print)
     weight.register_post_accumulate_grad_hook(repr)
@@ -196,7 +202,11 @@ def test_hooks_and_attributes_outside_a_modules_dict():
     assert [[*table.values()] for table in tables] == [[print], [repr]]
     with nn.modules.module.register_module_forward_pre_hook(print):
         assert any(print in table.values() for table in modules.global_hook_tables())
-    table = modules.ScriptAttributes(scripted := torch.jit.script(nn.Dropout()))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_modules_attributes():
+    table = modules.ScriptAttributes(scripted := toys.scripted(nn.Dropout()))
     table["training"] = False
     assert dict(table.items())["training"] is scripted.training is False
 

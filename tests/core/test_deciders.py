@@ -226,7 +226,7 @@ def test_a_rare_key_of_a_known_group_is_not_taken_for_a_misspelt_one():
     "make",
     [
         lambda: torch.nn.LazyLinear(3),
-        lambda: torch.jit.script(toys.network()),
+        lambda: toys.scripted(toys.network()),
         lambda: torch.nn.utils.weight_norm(torch.nn.Linear(6, 3)),
     ],
 )

@@ -21,6 +21,7 @@ import weakref
 import numpy as np
 import pandas as pd
 import torch
+import toys
 from torch import nn
 
 # Each takes a folder, and makes a function without arguments that returns a number.
@@ -426,7 +427,7 @@ class Scripted(nn.Module):
 
 @restored
 def scripted_attribute(_):
-    return torch.jit.script(Scripted())
+    return toys.scripted(Scripted())
 
 
 @refused

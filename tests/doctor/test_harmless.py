@@ -177,7 +177,7 @@ ALGORITHMS = {
     "bf16": lambda: toys.descent(precision="bf16"),
     "fp16": lambda: toys.descent(precision="fp16"),
     "compiled": lambda: toys.descent(torch.compile(toys.network(), backend="aot_eager")),
-    "scripted": lambda: toys.descent(torch.jit.script(toys.network())),
+    "scripted": lambda: toys.descent(toys.scripted(toys.network())),
     "restless": lambda: toys.descent(Restless()),
     "lazy": lambda: toys.descent(nn.Sequential(nn.LazyLinear(8), nn.LazyLinear(3))),
     "made on first use": made_on_first_use,

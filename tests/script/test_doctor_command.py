@@ -11,6 +11,7 @@ from pathlib import Path
 
 import forking
 import pytest
+import toys
 
 from stoker._cli.script_process import _settle
 from stoker._cli.script_report import make_report, print_report
@@ -211,6 +212,7 @@ def test_a_nan_is_traced_in_a_script_that_uses_watch(examine):
 
 
 def test_torchscript_compiles_a_loss_and_a_class_with_local_names(examine):
+    toys.require_torchscript()
     report = examine("""
         model = nn.Linear(4, 3)
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -253,7 +255,7 @@ def test_the_scheduler_of_a_replaced_optimizer_is_not_judged(examine):
 
 def test_files_that_are_rewritten_moved_or_deleted_come_back(examine, tmp_path):
     names = ["best.pt", "last.pt", "previous.pt", "epoch9.ckpt", "scores.csv", "weights.npy"]
-    names += ["scripted"]
+    names += ["scripted"] * toys.HAS_TORCHSCRIPT
     for name in names:
         (tmp_path / name).write_text(name)
     report = examine("""
@@ -266,7 +268,8 @@ def test_files_that_are_rewritten_moved_or_deleted_come_back(examine, tmp_path):
             os.remove("best.pt"), torch.save(model, "best.pt")
             os.replace("last.pt", "previous.pt"), torch.save(model, "last.pt")
             torch.save(model, "previous.pt"), numpy.save("weights", x.numpy())
-            torch.jit.script(model).save("scripted")
+            if hasattr(torch.jit, "script"):
+                torch.jit.script(model).save("scripted")
             print(0.1, file=open("scores.csv", "w"))
             assert len(glob.glob("*.pt*")) == 3
     """)

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import toys
 from speed.small_runs import assert_same, batches, by_hand, descent, mlp, state_of
 from torch import nn, optim
 from torch.nn import functional
@@ -40,7 +41,7 @@ def test_raise_undoes_the_step_and_says_what_it_was(options):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_models_buffers_are_undone():
-    algorithm, (good,) = descent(torch.jit.script(normed()), on_nonfinite="skip"), batches(8)
+    algorithm, (good,) = descent(toys.scripted(normed()), on_nonfinite="skip"), batches(8)
     algorithm.process_batch(good)
     before = state_of(algorithm)
     algorithm.process_batch(spoiled(good))

@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -319,6 +320,7 @@ def test_a_running_total_does_not_hold_a_whole_validation(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*deprecated", "error::torch.jit.TracerWarning")
 def test_a_trace_holds_nothing_of_the_recording():
+    toys.require_torchscript()
     model = nn.Sequential(nn.Linear(8, 3))
     with stoker.watch(model, torch.optim.Adam(model.parameters()), quiet=True):
         watched = torch.jit.trace(model, data()[0])

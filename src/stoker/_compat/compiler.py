@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from stoker._compat import require
+from stoker._compat import find, require
 
 Compiled = Callable[[list[Tensor]], Sequence[Tensor]]  # It empties the list that it is given.
 
@@ -20,9 +20,14 @@ def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule
         return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
 
 
-@contextmanager
-def _as_compiling() -> Iterator[None]:
+def _as_compiling() -> AbstractContextManager[None]:
     """Libraries then leave out their shortcuts that depend on a tensor's values."""
+    return (find("torch.compiler:_compile_session_context") or _with_compiling_flag)()
+
+
+@contextmanager
+def _with_compiling_flag() -> Iterator[None]:
+    """For torch 2.11, which has only this flag. Torch 2.16 has only the context."""
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield

@@ -42,7 +42,8 @@ class Losses:
             for owner, name in loss_kernels():
                 see = functools.partial(self._see, name)
                 self._patches.enter_context(intercepting(owner, name, see))
-            self._patches.enter_context(intercepting(torch.jit, "script", self._script))
+            if hasattr(torch.jit, "script"):  # Torch 2.16 no longer has it.
+                self._patches.enter_context(intercepting(torch.jit, "script", self._script))
 
     def stop_listening(self) -> None:
         if self._patches is not None:

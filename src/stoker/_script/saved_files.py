@@ -48,7 +48,8 @@ class SavedFiles:
         sys.addaudithook(self._audit)
         with ExitStack() as stack:
             for owner in (torch, torch.jit, torch.jit.RecursiveScriptModule):  # type: ignore[attr-defined]
-                stack.enter_context(intercepting(owner, "save", self._save))
+                if hasattr(owner, "save"):  # Torch 2.16 no longer has `torch.jit.save`.
+                    stack.enter_context(intercepting(owner, "save", self._save))
             stack.enter_context(intercepting(safetensors.torch, "save_file", self._save))
             yield
 
