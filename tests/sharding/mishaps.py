@@ -95,7 +95,7 @@ def unfrozen_in_bf16():
 
 
 def own_shards_with_output_changed():
-    trained(fully_shard(network()), Loss(halved_logits))
+    return trained(fully_shard(network()), Loss(halved_logits))
 
 
 def penalty(gathers):

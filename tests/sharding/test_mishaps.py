@@ -31,7 +31,6 @@ def test_one_process_has_the_same_weights(seen, trial):
 @pytest.mark.parametrize(
     ("trial", "words"),
     [
-        ("own shards", "has not reduced the gradients"),
         ("penalty", "weight_decay"),
         ("gathered penalty", "outside its module's forward"),
         ("dropped layer", "have run different blocks"),
@@ -47,6 +46,15 @@ def test_one_process_has_the_same_weights(seen, trial):
 def test_every_rank_names_the_cause(seen, trial, words):
     for rank in seen:
         assert words in rank[trial][0]
+
+
+def test_own_shards_whose_output_is_changed_in_place_train_right_or_say_why(seen):
+    """FSDP2 loses their gradients in torch 2.13, and no longer in 2.16."""
+    for rank in seen:
+        if isinstance(result := rank["own shards"][0], str):
+            assert "has not reduced the gradients" in result
+        else:
+            torch.testing.assert_close(result, mishaps.output_changed_in_place(), rtol=0, atol=1e-6)
 
 
 def test_a_lost_write_to_a_gathered_weight_is_named(seen):

@@ -67,7 +67,7 @@ def _unit(group: Any) -> Unit:
     return Unit(
         list(group.modules),
         group.mesh_info.mesh,
-        group.mp_policy,
+        group.modules[0]._get_fsdp_state()._mp_policy,
         group.gradient_divide_factor,
         [slot.sharded_param for slot in slots],
         lambda: [getattr(slot, "_unsharded_param", None) for slot in slots],
