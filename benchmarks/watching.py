@@ -59,7 +59,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--repeats", type=int, default=8, help="pairs of runs, in alternating order")
-    add("--share", type=float, default=1.0, help="the share of the data set to train on")
+    add("--share", type=float, default=1.0, help="the share of the dataset to train on")
     add("--data", type=Path, help="the folder with Fashion-MNIST's .gz files; by default Debian's")
     add("--no-doctor", action="store_true")
     add("--cpu-time", action="store_true", help="count processor time, as on a busy machine")

@@ -29,7 +29,7 @@ def _read(path, header):
     if not path.is_file():
         raise SystemExit(
             f"{path} is missing. Run `apt-get install dataset-fashion-mnist`, or set "
-            "FASHION_MNIST to a folder with the data set's four .gz files."
+            "FASHION_MNIST to a folder with the dataset's four .gz files."
         )
     raw = gzip.decompress(path.read_bytes())
     return torch.from_numpy(np.frombuffer(raw, np.uint8, offset=header).copy())

@@ -23,7 +23,7 @@ def without_credentials(text: str) -> str:
 
 
 def printable(text: object, *, lines: bool = False) -> str:
-    """`text` without credentials, and with control characters spelt out for a terminal."""
+    """`text` without credentials, and with control characters spelled out for a terminal."""
 
     def spell(match: re.Match[str]) -> str:
         return "\n" if lines and match[0] == "\n" else ascii(match[0])[1:-1]

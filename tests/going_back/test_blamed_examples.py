@@ -33,7 +33,7 @@ def test_a_spike_names_its_examples_and_saves_its_batch(tmp_path, size, options)
     algorithm = regression(model, micro_batch_size=5, **options)
     message = spike_of(algorithm, DataLoader(subset, size), run_dir=tmp_path)
     assert "examples 10, 6 of the batch's 16" in message
-    assert "the indices 437, 441 of the data set (Numbered)" in message
+    assert "the indices 437, 441 of the dataset (Numbered)" in message
     (file,) = (tmp_path / "spikes").iterdir()
     assert f"spikes/{file.name}" in message
     saved = load_file(file)

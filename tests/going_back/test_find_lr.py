@@ -113,11 +113,11 @@ def test_batches_shrink_when_memory_runs_out():
 
 def test_a_doubtful_result_comes_with_its_reason():
     x, y = toys.dataset(3200).tensors
-    with pytest.warns(StokerWarning, match="did not fall at any rate"):
+    with pytest.warns(StokerWarning, match="did not fall at any learning rate"):
         assert find_lr(plain(), toys.loader(3200, 32), end=1e-5, steps=30).suggestion is None
-    with pytest.warns(StokerWarning, match="still falling at the highest rate"):
+    with pytest.warns(StokerWarning, match="still falling at the highest learning rate"):
         assert find_lr(plain(), toys.loader(320, 32), start=1e-3, end=0.05, steps=30).suggestion
-    with pytest.warns(StokerWarning, match="loss was nan at a rate of 1e-06"):
+    with pytest.warns(StokerWarning, match="loss was nan at a learning rate of 1e-06"):
         found = find_lr(plain(), [(x * math.nan, y)])
     assert found.suggestion is None
     assert len(found.plot().data) == 2
@@ -134,7 +134,7 @@ def test_neither_a_corrupt_batch_nor_too_high_a_start_passes_for_the_curve():
     losses = np.array([1.0, *np.geomspace(1e4, 10, 29)])
     found = RangeTest(np.geomspace(1, 100, 30), losses)
     assert found.suggestion is None
-    assert "was 1e+04 at a rate of 1.2 already" in found.doubt
+    assert "was 1e+04 at a learning rate of 1.2 already" in found.doubt
 
 
 def test_what_it_cannot_do_is_refused_with_the_cause(tmp_path):

@@ -175,7 +175,7 @@ class TestWhatItDoes:
             loop = build(
                 tmp_path, faults, Checkpoint(every_n_batches=90), recover=Recover(max_tries=1)
             )
-            with pytest.raises(stoker.NonFiniteError, match="not finite. It stops at step 29"):
+            with pytest.raises(stoker.NonFiniteError, match="NaN or inf. It stops at step 29"):
                 loop.run(steps=250)
             assert saved_steps(tmp_path)[-1] == 29
             assert same_weights(loop.algorithm.model, by_hand(29))

@@ -105,7 +105,7 @@ def test_the_run_is_that_which_never_took_the_skipped_batches(tmp_path, has_fold
     _, named = log.findings
     assert (named.code, named.step) == ("skipped-batch", 45)
     assert "example 5 of the batch's 8" in named.message
-    assert "index 37 of the data set (Corrupt)" in named.message
+    assert "index 37 of the dataset (Corrupt)" in named.message
     if not has_folder:
         return
     saved = load_file(ours / "spikes/step-00000045.safetensors")

@@ -262,4 +262,4 @@ def test_a_cell_that_is_run_again_says_that_it_puts_the_model_back(tmp_path):
     start(lambda: parts, tmp_path)
     assert start(lambda: parts, tmp_path).warnings == []
     stoker.fit(**parts, epochs=1, progress=False)
-    assert "put back to that run's step 20" in start(lambda: parts, tmp_path).warnings[0]
+    assert "restored to that run's step 20" in start(lambda: parts, tmp_path).warnings[0]

@@ -256,8 +256,8 @@ def test_the_doctor_says_what_it_could_not_check(seen):
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        ("nan", "the loss (nan) is not finite"),
-        ("nan gradient", "the gradient of 'blocks.0.down.bias' is not finite"),
+        ("nan", "the loss (nan) is NaN or inf"),
+        ("nan gradient", "the gradient of 'blocks.0.down.bias' is NaN or inf"),
         ("local", "One rank cannot do this alone"),
         ("tune", "tune=True does not work"),
         ("auto", "Give a number"),

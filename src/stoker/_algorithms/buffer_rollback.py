@@ -76,9 +76,9 @@ def _is_sound_cache(module: nn.Module, key: str) -> bool:
 
 
 class _AttributeRollback:
-    """Tensors that an object keeps as plain attributes, such as a running centre.
+    """Tensors that an object keeps as plain attributes, such as a running center.
 
-    They are put back but never checked, because any value may be kept there on purpose.
+    They are restored but never checked, because any value may be kept there on purpose.
     """
 
     def __init__(self, owner: Any) -> None:

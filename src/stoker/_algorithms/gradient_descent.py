@@ -216,7 +216,7 @@ class GradientDescent(Algorithm):
         return updater
 
     def _attributes_by_key(self) -> dict[str, Any]:
-        """The keys that are spelt out here are part of the checkpoint format."""
+        """The keys that are spelled out here are part of the checkpoint format."""
         attributes = {name: value for name, value in vars(self).items() if value is not self._tuner}
         skipped = Accessor(lambda: self.skipped_steps, lambda n: setattr(self, "skipped_steps", n))
         updater = self._configured_updater()

@@ -14,7 +14,7 @@ from stoker._utils.shards import local_part
 
 
 def all_finite(scalars: Sequence[Tensor]) -> bool:
-    """One synchronisation with the device."""
+    """One synchronization with the device."""
     return not scalars or math.isfinite(sum(stack_scalars(scalars).tolist()))
 
 

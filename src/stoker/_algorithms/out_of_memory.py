@@ -57,7 +57,7 @@ class MicroBatchSizer:
             if self._forward.device.type == "cuda":
                 torch.cuda.empty_cache()
             if ranks.is_main() and not quiet:
-                print(f"Out of memory: going on with micro_batch_size={(size + 1) // 2}.")
+                print(f"Out of memory: continuing with micro_batch_size={(size + 1) // 2}.")
 
     def _largest_part(self, batch: Any) -> int:
         """If the batch cannot be cut as small as was asked, that size has failed all the same."""

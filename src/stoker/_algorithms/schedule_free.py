@@ -1,7 +1,7 @@
 """Optimizers with `train()` and `eval()`, which train at one point and are evaluated at another.
 
 Their `eval()` followed by `train()` gives the weights back only up to rounding, so the training
-point is always put back from a copy.
+point is always restored from a copy.
 """
 
 import weakref
@@ -53,7 +53,7 @@ def exported_state(model: nn.Module, optimizers: Sequence[Any]) -> dict[str, Any
 
 
 def begin_training(optimizers: Sequence[Any]) -> None:
-    """Go on from the last run's training point, unless the weights have been changed since."""
+    """Continue from the last run's training point, unless the weights have been changed since."""
     for optimizer in optimizers:
         checksum, point = _left.pop(optimizer, (None, []))
         _to_train_mode(optimizer, point if checksum == _checksum(optimizer) else [])

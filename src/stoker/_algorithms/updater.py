@@ -394,8 +394,8 @@ class Updater:
         self.take_back()
         if any(weights) and not is_calibrating and self.on_nonfinite != "ignore":
             message = (
-                f"{self.context}: {fault} is not finite. {self._what_was_undone()} Check the data "
-                "and the learning rate, or pass on_nonfinite='skip' to go on past such steps."
+                f"{self.context}: {fault} is NaN or inf. {self._what_was_undone()} Check the data "
+                "and the learning rate, or pass on_nonfinite='skip' to skip such steps."
             )
             error = NonFiniteError(message, self.context.step, pending.batch, pending.random_state)
             error.updater = self

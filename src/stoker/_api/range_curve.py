@@ -41,34 +41,35 @@ class RangeTest:
         if len(finite) <= _BASELINE or self._smoothed.min() > finite[0] + abs(finite[0]):
             worst = int(losses[: _BASELINE + 1].argmax() if len(finite) > _BASELINE else -1)
             self.doubt = (
-                f"The loss was {losses[worst]:.3g} at a rate of {rates[worst]:.2g} already, so "
-                "find_lr has no suggestion. Lower `start`, or call examine() to look for another "
-                "cause."
+                f"The loss was {losses[worst]:.3g} at a learning rate of {rates[worst]:.2g} "
+                "already, so find_lr has no suggestion. Lower `start`, or call examine() to look "
+                "for another cause."
             )
             return
         if len(finite) < len(losses) and finite[-1] <= finite[:_BASELINE].max():
             self.doubt = (
-                f"The loss was {losses[-1]:.3g} at a rate of {rates[-1]:.2g}, though it had not "
-                "risen before, so find_lr may have stopped too early. Look for a corrupt batch, "
-                "or pass on_nonfinite='skip'."
+                f"The loss was {losses[-1]:.3g} at a learning rate of {rates[-1]:.2g}, though it "
+                "had not risen before, so find_lr may have stopped too early. Look for a corrupt "
+                "batch, or pass on_nonfinite='skip'."
             )
         lowest = int(self._smoothed.argmin())
         if finite[:_BASELINE].mean() - self._smoothed[lowest] <= _NOISE_LEVELS * _noise(finite):
             self.doubt = self.doubt or (
-                f"The loss did not fall at any rate from {rates[0]:.2g} to {rates[-1]:.2g}, beyond "
-                "the noise between batches, so find_lr has no suggestion. Give it more `steps` or "
-                "larger batches, or call examine() to see if the model can learn."
+                f"The loss did not fall at any learning rate from {rates[0]:.2g} to "
+                f"{rates[-1]:.2g}, beyond the noise between batches, so find_lr has no suggestion. "
+                "Give it more `steps` or larger batches, or call examine() to see if the model can "
+                "learn."
             )
             return
         self.suggestion = float(f"{rates[lowest] / _MARGIN:.2g}")
         if lowest >= len(losses) - _RECENT and not has_diverged(losses.tolist()):
             self.doubt = (
-                f"The loss was still falling at the highest rate, {rates[-1]:.2g}, so find_lr's "
-                "suggestion may be too low. Raise `end`."
+                f"The loss was still falling at the highest learning rate, {rates[-1]:.2g}, so "
+                "find_lr's suggestion may be too low. Raise `end`."
             )
 
     def __repr__(self) -> str:
-        span = f"{len(self.rates)} rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}"
+        span = f"{len(self.rates)} learning rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}"
         return f"<Range test of {span}: suggestion {self.suggestion}>"
 
     def plot(self) -> Any:
@@ -117,6 +118,6 @@ def _smoothed(losses: "NDArray[Any]") -> "NDArray[Any]":
 
 
 def _noise(losses: "NDArray[Any]") -> float:
-    """About the standard deviation between batches, from the steps that have learnt the least."""
+    """About the standard deviation between batches, from the steps that have learned the least."""
     early = losses[: max(_BASELINE, len(losses) // 3)]
     return float(np.median(np.abs(np.diff(early))))

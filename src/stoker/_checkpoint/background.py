@@ -1,4 +1,4 @@
-"""Writing a checkpoint while training goes on."""
+"""Writing a checkpoint while training continues."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future

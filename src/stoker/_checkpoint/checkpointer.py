@@ -104,7 +104,7 @@ class Checkpointer:
         self._cost.start(frozen_bytes(algorithm))
 
     def resume_from(self, manifest: Mapping[str, Any], *, is_final: bool) -> None:
-        """Go on from that checkpoint. A final one is not written again unless the run moves on."""
+        """Resume from that checkpoint. A final one is not written again unless the run moves on."""
         self._best, self.last_saved_step = manifest["best"] or {}, manifest["step"]
         if is_final:
             self._finished_at = (manifest["step"], manifest["epochs"])
@@ -210,7 +210,7 @@ class Checkpointer:
                 self._list_checkpoints(save.retention)
 
     def close(self) -> None:
-        """However the run has ended, no write may go on in a folder that is no longer locked."""
+        """However the run has ended, no write may continue in a folder that is no longer locked."""
         try:
             if self._writing and (save := self._pending) and ranks.is_main():
                 with ranks.local_only():
@@ -240,7 +240,7 @@ class Checkpointer:
         return [n for n in steps if n in needs]
 
     def _start(self, snapshot: Snapshot, save: _Save) -> bool:
-        """True if the write goes on in the background. `_outcome` deals with its errors."""
+        """True if the write continues in the background. `_outcome` deals with its errors."""
 
         def write(contents: Snapshot) -> None:
             self._outage.outlast(lambda: self.store.write(contents, self._require_folder))

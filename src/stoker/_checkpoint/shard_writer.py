@@ -15,7 +15,7 @@ _groups: dict[Any, Any] = {}
 class ShardWriter:
     """Each rank writes its file into one staging folder, which the main rank then publishes.
 
-    The ranks talk over a group of their own, so a write may go on beside training's messages. All
+    The ranks talk over a group of their own, so a write may run beside training's messages. All
     ranks make their writers together, in training's thread.
     """
 

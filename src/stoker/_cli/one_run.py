@@ -75,7 +75,7 @@ def _print_heading(console: Console, run: Summary) -> None:
             text(f"Forked from {origin['run']} at step {origin['step']:,}."), soft_wrap=True
         )
     if run["state"] == "dead":
-        console.print("Its process ended without notice. Run the same command again to go on.")
+        console.print("Its process ended without notice. Run the same command again to resume.")
     if run["stop_reason"]:
         console.print(text(f"Stopped: {run['stop_reason']}"))
     if error := unexplained(run["error"], run["findings"]):

@@ -35,7 +35,7 @@ def plot(
 ) -> list[Text]:
     """Lines of text. Later traces and marks are drawn over earlier ones."""
     points = [point for trace in traces for point in trace.points]
-    bad = [Mark(step, "x", "red", "not finite") for step, y in points if not math.isfinite(y)]
+    bad = [Mark(step, "x", "red", "NaN or inf") for step, y in points if not math.isfinite(y)]
     marks = [*bad, *marks]
     finite = [value for _, value in points if math.isfinite(value)] or [0.0]
     low, high = min(finite), max(finite)

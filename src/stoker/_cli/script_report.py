@@ -81,9 +81,7 @@ def print_report(report: dict[str, Any]) -> None:
         body.append(printable(found["fix"], lines=True))
         console.print(Padding(body, (0, 0, 0, 2), expand=False))
     lines = [f"Not seen: {unseen}." for unseen in report["not_seen"]]
-    lines += [
-        f"{_short(path)} is put back: the script had changed it." for path in report["restored"]
-    ]
+    lines += [f"Restored {_short(path)}, which the script changed." for path in report["restored"]]
     if lines:
         console.line()
     for line in lines:

@@ -1,4 +1,4 @@
-"""From what a sampler has drawn to the indices of the data set."""
+"""From what a sampler has drawn to the indices of the dataset."""
 
 import array
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class UnknownExamplesError(InvalidValueError):
 
 
 class Origin(NamedTuple):
-    """The data set that the indices are of, and how many examples it has."""
+    """The dataset that the indices are of, and how many examples it has."""
 
     dataset: Any
     size: int
@@ -36,12 +36,12 @@ def origin_of(data: Any, source: Source) -> Origin:
     elif data.batch_sampler is None and data.collate_fn is not default_convert:
         problem = "With batch_size=None, the collate_fn gets no single examples, and is not checked"
     elif (size := count_batches(dataset := _underlying(data.dataset))) is None:
-        problem = f"The data set, a {type(dataset).__name__}, has no length"
+        problem = f"The dataset, a {type(dataset).__name__}, has no length"
     else:
         return Origin(dataset, size)
     raise UnknownExamplesError(
         f"{problem}. Examples have indices in a plain DataLoader(dataset, batch_size=...) over a "
-        "map-style data set."
+        "map-style dataset."
     )
 
 
@@ -61,18 +61,18 @@ def keys_of(drawn: Drawn) -> list[Any]:
 
 
 def indices_of(loader: Any, keys: list[Any]) -> Indices:
-    """The indices in the data set of `origin_of`. The keys may be those of many batches."""
+    """The indices in the dataset of `origin_of`. The keys may be those of many batches."""
     try:
         indices = np.asarray(array.array("q", keys))
     except TypeError:
         raise UnknownExamplesError(
-            "The sampler gives keys that are not whole numbers. Give the data set indices from 0."
+            "The sampler gives keys that are not whole numbers. Give the dataset indices from 0."
         ) from None
     return _within(loader.dataset, indices)
 
 
 def _is_plain(dataset: Any, kind: type) -> bool:
-    """A subclass that reads in its own way is a data set of its own."""
+    """A subclass that reads in its own way is a dataset of its own."""
     own, methods = type(dataset), ("__getitem__", "__getitems__")
     return own is kind or (
         issubclass(own, kind)

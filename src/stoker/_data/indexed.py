@@ -98,7 +98,7 @@ class IndexedSource(Source):
             set_epoch(self._loader, epoch)
         self._start = ranks.run_on_main(start) if self._shard else start()
         follows = self._shard and not ranks.is_main()
-        # A rank that works on the main one's slice goes on from the same random state.
+        # A rank that works on the main one's slice continues from the same random state.
         has_own_slice = self._shard and self._shard.parallelism.data_rank
         with rng.preserved() if has_own_slice else contextlib.nullcontext():
             if follows:
@@ -157,7 +157,7 @@ class IndexedSource(Source):
             self._workers.stop()
         if self.feeder:
             self.feeder.close()
-        self._loaded = None  # The index buffer stays, and new workers go on from it.
+        self._loaded = None  # The index buffer stays, and new workers continue from it.
         return False
 
     def _open(self, epoch: int, rng_entries: dict[int, Any] | None) -> None:

@@ -73,7 +73,7 @@ class Source(ABC):
 
     @abstractmethod
     def stop_workers(self) -> bool:
-        """End any worker processes. True if the epoch must now be resumed to go on."""
+        """End any worker processes. True if the epoch must now be resumed to continue."""
 
 
 def samplers_of(data: Any) -> Iterator[Any]:

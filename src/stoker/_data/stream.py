@@ -1,4 +1,4 @@
-"""The user's data as one stream of batches that can stop anywhere and go on."""
+"""The user's data as one stream of batches that can stop anywhere and continue."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -200,7 +200,7 @@ class DataStream:
         self._peeked = END if self._owes_end else _NOTHING
 
     def close(self, *, keep_position: bool = False) -> None:
-        """End the workers. A later `next` goes on from here if `keep_position`."""
+        """End the workers. A later `next` continues from here if `keep_position`."""
         try:
             has_workers = keep_position and getattr(self.data, "num_workers", False)
             state = self.state_dict() if has_workers else None

@@ -106,7 +106,7 @@ class Branch(Repetition):
             for section, name in self._changes
         )
         for name in foreign if has_new_rate else ():
-            raise self._unchangeable(name, "its saved state would bring the old rate back")
+            raise self._unchangeable(name, "its saved state would restore the old learning rate")
         super()._adopt(undo)
 
     def _after_start(self) -> None:

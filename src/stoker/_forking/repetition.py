@@ -219,7 +219,7 @@ class Repetition(MainLoop):
                 tuner.load_state_dict(self._plan.tuning)
 
     def _should_continue(self) -> bool:
-        """The run's limits and stops do not count, as its history shows that it went on."""
+        """The run's limits and stops do not count, as its history shows that it continued."""
         if not self._has_started:
             self._has_started = True
             self._after_start()
@@ -245,7 +245,7 @@ class Repetition(MainLoop):
         if self._has_arrived:
             self._before_next_update(batch)
         elif step > self._plan.step:
-            raise self._plan.refusal(f"step {step - 1} had ended an epoch, but the data goes on.")
+            raise self._plan.refusal(f"step {step - 1} had ended an epoch, but the data has more.")
 
     def _check(self, step: int, row: Mapping[str, Any]) -> None:
         if self._difference or step <= self._checked:

@@ -191,7 +191,7 @@ class Dispatcher:
             except Exception as error:
                 errors.append((name, error))
 
-        with ExitStack() as calls:  # It goes on after a Ctrl-C too, and raises that at the end.
+        with ExitStack() as calls:  # It continues after a Ctrl-C too, and raises that at the end.
             for name, _, handler in reversed(self._handlers[callback]):
                 calls.callback(call, name, handler)
         return errors

@@ -85,7 +85,7 @@ class TrainingExtension:
 
     # Built-in extensions declare these two as they do `uses_rng`. With the first, each new loop
     # starts from the state that the first loop did. Without the second, the extension logs only
-    # Stoker's own keys, so that a misspelt score can be reported at once.
+    # Stoker's own keys, so that a misspelled score can be reported at once.
     _resets_state: ClassVar[bool] = False
     _logs_custom_keys: ClassVar[bool] = True
 

@@ -35,7 +35,7 @@ def _require_own_accumulation(algorithm: Algorithm) -> None:
             raise InvalidValueError(
                 f"`{path.rpartition('.')[0]}` has accumulate={updater.accumulate}, but the loop "
                 f"gives {type(algorithm).__name__} one batch a step. Use larger batches, and "
-                "micro_batch_size to run them in parts: the update is the same."
+                "micro_batch_size to split them into micro-batches: the update is the same."
             )
 
 

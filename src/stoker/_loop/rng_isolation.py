@@ -70,7 +70,7 @@ class RngIsolation:
             self._set_aside = outer
 
     def state_dict(self) -> RandomState:
-        """The state that training will go on from, even while an extension has the generators."""
+        """The state that training continues from, even while an extension has the generators."""
         state = self._set_aside or rng.capture(self.generators)
         return state | {_DEVICE: str(self._device)} if str(self._device) in state else state
 

@@ -1,4 +1,4 @@
-"""The examples of the current step: their indices in the data set, and their losses."""
+"""The examples of the current step: their indices in the dataset, and their losses."""
 
 from typing import Any
 

@@ -8,7 +8,7 @@ from stoker._parallel import ranks
 class StopConsensus:
     """Ranks all-reduce a stop flag asynchronously, and read the result one step later.
 
-    Only a rank that wants to stop waits. If all want to, they stop there. If not, it goes on with
+    Only a rank that wants to stop waits. If all want to, they stop there. If not, it continues with
     the others, who learn of its wish at the next vote, and all stop then. A vote with no step since
     the last one, as at either end of an epoch, is counted at once.
     """

@@ -44,8 +44,8 @@ _ACTIVITIES = {
     DataStream.next.__code__: _READING,
 }
 _FIX = (
-    "See the last line of your own code in the stack. If it is only slow, do nothing: the run goes "
-    "on. To end the run, send SIGTERM twice; it resumes from its last checkpoint."
+    "See the last line of your own code in the stack. If it is only slow, do nothing: the run "
+    "continues. To end the run, send SIGTERM twice; it resumes from its last checkpoint."
 )
 
 

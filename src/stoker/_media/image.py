@@ -15,19 +15,19 @@ _MAX_PIXELS = 4096 * 4096
 _LAYOUTS = ("HW", "CHW", "HWC", "NHW", "NCHW", "NHWC")
 _CHANNELS = (1, 3, 4)
 _GAP, _GAP_GREY = 2, 128
-_ROUNDING = 1e-3  # Resizing and undoing a normalisation leave values just outside the range.
+_ROUNDING = 1e-3  # Resizing and undoing a normalization leave values just outside the range.
 _SHRINK = "Scale it down, or log fewer images."
 
 
 class Image(Media):
     """An image, or a batch of images as one grid. It is copied at once, and stored as PNG.
 
-    Its `data` is uint8, of shape `(height, width)` for a grey image, and otherwise with 3 or 4
+    Its `data` is uint8, of shape `(height, width)` for a gray image, and otherwise with 3 or 4
     channels last.
 
     Args:
         data: A tensor, an array, a Pillow image, a list of these, or a Matplotlib figure. The
-            channels are grey, RGB or RGBA.
+            channels are gray, RGB or RGBA.
         caption: A text to show with it.
         value_range: The values of black and white, such as `(-1, 1)`. Values outside it are
             clipped. `"auto"` uses the lowest and the highest value. By default, floats must be from
@@ -64,7 +64,7 @@ class Image(Media):
         elif is_list and data and all(isinstance(each, pillow.Image) for each in data):
             data, layout = [_from_pillow(each) for each in data], "NHWC"
         elif is_list and data and getattr(data[0], "ndim", 0) == 2:
-            layout = layout or "NHW"  # Three grey images are not the channels of one.
+            layout = layout or "NHW"  # Three gray images are not the channels of one.
         array = to_array(data, "An Image", 4 * _MAX_PIXELS, _SHRINK)
         batch = _as_batch(array, layout or _layout_of(array.shape))
         pixels = _grid(_to_bytes(batch, value_range), columns)
@@ -104,7 +104,7 @@ def _layout_of(shape: tuple[int, ...]) -> str:
             f"layout={fitting[0]!r} or layout={fitting[1]!r}."
         )
     if not fitting:
-        hint = "For a batch of grey images, pass layout='NHW'." if len(shape) == 3 else ""
+        hint = "For a batch of gray images, pass layout='NHW'." if len(shape) == 3 else ""
         raise InvalidValueError(
             "An Image is height by width, with 1, 3 or 4 channels before or after those, and "
             f"perhaps a batch in front. The shape {shape} is not. {hint or 'Reshape it.'}"

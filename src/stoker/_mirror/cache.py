@@ -122,7 +122,7 @@ class Cache:
         self.save()
 
     def extras(self) -> list[str]:
-        """Links are left out, as they may lead to a whole data set."""
+        """Links are left out, as they may lead to a whole dataset."""
         files = (Path(at, name) for at, _, names in os.walk(self.folder) for name in names)
         plain = (file for file in files if file.is_file() and not file.is_symlink())
         names = (file.relative_to(self.folder).as_posix() for file in plain)

@@ -118,7 +118,7 @@ class Mirror:
                 if not self._gave_up and max(failing, silent) >= _PATIENCE_SECONDS:
                     self._gave_up = self._incomplete(self._problem())
                 time.sleep(0.005)
-        if self._gave_up:  # The history must not go on to say "finished".
+        if self._gave_up:  # The history must not then say "finished".
             for job in self._uploads:
                 job.stop()
         self.report()

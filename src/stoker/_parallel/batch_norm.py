@@ -30,7 +30,7 @@ def warn_of_local_statistics(modules: Iterable[nn.Module], device: torch.device)
         if not (synchronised or isinstance(module, nn.SyncBatchNorm)):
             what = type(module).__name__ if device.type == "cuda" else "BatchNorm on CPUs"
             return warn(
-                f"{what} cannot be synchronised: each process normalises its own slice of the "
+                f"{what} cannot be synchronized: each process normalizes its own slice of the "
                 "batch, so results depend on the number of processes. With GroupNorm or LayerNorm "
                 "they do not."
             )

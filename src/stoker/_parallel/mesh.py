@@ -92,7 +92,7 @@ def _warn_of_equal_shards(named: Mapping[str, Tensor]) -> None:
         warn(
             f"The shards of {equal[0]!r} repeat each other, because the ranks have drawn them from "
             "one seed. On CPUs, call torch.manual_seed with a different seed for each shard "
-            "before you initialise the weights, or build the model on the CPU and then shard it."
+            "before you initialize the weights, or build the model on the CPU and then shard it."
         )
 
 

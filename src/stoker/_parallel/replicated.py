@@ -76,13 +76,13 @@ class Replicated(Parallelism):
         ]
         if self._synchronised and self._may_retry:
             raise InvalidValueError(
-                "micro_batch_size='auto' does not work with synchronised BatchNorm: if one rank "
+                "micro_batch_size='auto' does not work with synchronized BatchNorm: if one rank "
                 "ran out of memory, the others would wait for it for ever. Give a number, or use "
                 "plain BatchNorm and sync_batch_norm=False."
             )
 
     def count_micro_batches(self, wanted: int, examples: int) -> int:
-        """A synchronised BatchNorm needs all ranks to run as many passes."""
+        """A synchronized BatchNorm needs all ranks to run as many passes."""
         if not self._synchronised:
             return wanted
         most = examples // fewest_examples(self._synchronised)
@@ -90,7 +90,7 @@ class Replicated(Parallelism):
 
     @contextmanager
     def accumulating(self, weights: list[float]) -> Iterator[float]:
-        # Gradients cross between ranks in a synchronised layer, so they need one scale there.
+        # Gradients cross between ranks in a synchronized layer, so they need one scale there.
         common_unit = _unit_in_lockstep(weights) if self._synchronised else None
         unit, self._weight = common_unit or sum(weights), sum(weights)
         self._reduction.begin(sum(weights), unit)

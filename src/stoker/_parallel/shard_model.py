@@ -141,7 +141,7 @@ def _without_view(module: nn.Module, args: Any, output: Any) -> Any:
 def _default_blocks(model: nn.Module) -> list[nn.Module]:
     """One that shares a weight with another part stays with the model's other weights.
 
-    So does a BatchNorm, which could not be synchronised with the class that FSDP2 gives it.
+    So does a BatchNorm, which could not be synchronized with the class that FSDP2 gives it.
     """
     return _untied(model, [x for x in _repeated_layers(model) if not is_batch_norm(x)])
 

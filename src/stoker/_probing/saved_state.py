@@ -1,4 +1,4 @@
-"""The values of containers, tensors, arrays and generators at one moment, and putting them back."""
+"""The values of containers, tensors, arrays and generators at one moment, and restoring them."""
 
 import collections
 import operator

@@ -1,4 +1,4 @@
-"""What takes the place of an object during a probe, if the object could not be put back."""
+"""What takes the place of an object during a probe, if the object could not be restored."""
 
 import contextvars
 import copy
@@ -110,7 +110,7 @@ def copying_on_use(
         try:
             return _deep_copy(real, is_shared)
         except Exception:
-            raise Refusal(f"it uses {name}, which cannot be copied or put back.") from None
+            raise Refusal(f"it uses {name}, which cannot be copied or restored.") from None
 
     return StandIn(real, thread, lambda use, *args, **kwargs: use(own_copy(), *args, **kwargs))
 

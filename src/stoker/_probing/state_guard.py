@@ -27,13 +27,13 @@ _innermost: contextvars.ContextVar[Any] = contextvars.ContextVar("stoker_guard",
 
 
 class StateGuard(Survey):
-    """Saves what it finds. What cannot be put back is kept out of the probe's reach.
+    """Saves what it finds. What cannot be restored is kept out of the probe's reach.
 
     Large tensors are not copied, so that a probe needs no second set of weights: a `Sandbox` sees
     their writes coming. With `weights=True` the trainable ones and the optimizers' state are.
 
     Attributes:
-        saved: what `protecting` puts back.
+        saved: what `protecting` restores.
         used: the paths of the values whose stand-ins a probe has used.
     """
 

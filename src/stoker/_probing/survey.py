@@ -31,7 +31,7 @@ _OFTEN_EMPTY = frozenset({dict, collections.OrderedDict, set, list})
 
 
 class Survey:
-    """What can be reached from `roots`. It goes on where the walker stops, and copies nothing.
+    """What can be reached from `roots`. It continues where the walker stops, and copies nothing.
 
     Args:
         examples: the roots are data, so long containers are not read.
@@ -40,7 +40,7 @@ class Survey:
         modules: all that were found.
         optimizers: all that were found, also in closures.
         functions: all Python functions that were found.
-        tables: the containers and namespaces, whose entries can be put back.
+        tables: the containers and namespaces, whose entries can be restored.
         places: every place of each value, by its id.
         swapped: by its id, each value that needs a stand-in, and the place that is the reason.
         obstacle: why no probe can run at all, if that is so.

@@ -93,7 +93,7 @@ def is_stokers(value: Any) -> bool:
 def is_service(value: Any) -> bool:
     """Whether it is a file, a thread or the like, or a library's client around one.
 
-    Its attributes describe the world outside, which putting them back would not change.
+    Its attributes describe the world outside, which restoring them would not change.
     """
 
     def holds_resource(node: Any, depth: int) -> bool:

@@ -28,7 +28,7 @@ _OTHER_COLORS = ("#ee7420", "#12a07a", "#a257e0", "#dc4a8c")
 
 
 def summary_html(reader: RunReader) -> str:
-    """The state, findings and scores. Colours are inherited, to suit light and dark themes."""
+    """The state, findings and scores. Colors are inherited, to suit light and dark themes."""
     summary = summarize(reader)
     facts = [summary["state"], f"{summary['step']:,} steps", f"{summary['epoch']:,} epochs"]
     if summary["seconds"] is not None:
@@ -87,7 +87,7 @@ def curves_figure(reader: RunReader, keys: Sequence[str]) -> Any:
             if bad := [step for step, value in points if not math.isfinite(value)]:
                 top = max((value for _, value in points if math.isfinite(value)), default=0)
                 marker = {"symbol": "x", "color": _SEVERITY_COLORS["error"]}
-                style = {"name": "not finite", "mode": "markers", "showlegend": False}
+                style = {"name": "NaN or inf", "mode": "markers", "showlegend": False}
                 figure.add_scatter(x=bad, y=[top] * len(bad), marker=marker, **style, **cell)
     for step, text, color in _marks(reader):
         label = {"text": escape(text, quote=False), "textangle": -90, "font": {"color": color}}

@@ -101,7 +101,7 @@ def epoch_table(reader: RunReader, keys: Sequence[str]) -> list[Summary]:
 
 
 def resumes(starts: Sequence[Mapping[str, Any]], step: int) -> list[int]:
-    """The steps from which a run, now at `step`, went on after a stop."""
+    """The steps from which a run, now at `step`, continued after a stop."""
     later = (start["step"] for start in starts[1:] if not start.get("fork"))
     return sorted({start for start in later if 0 < start < step})
 

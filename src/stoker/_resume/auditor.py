@@ -265,12 +265,12 @@ class Auditor:
         listed, step = "\n  ".join(lines), self._progress.step
         message = f"The script is not the one that made the run's first {step} steps:\n  {listed}"
         fix = (
-            "The run goes on from its checkpoint all the same, and a finished one gives its old "
+            "The run resumes from its checkpoint anyway, and a finished one returns its old "
             "results. For a new run, pass resume='new'. If you have changed nothing, seed the "
             "script."
         )
         if self._is_fork:
-            fix = "None is needed: the fork goes on with the new settings."
+            fix = "None is needed: the fork continues with the new settings."
         is_meant = self._forced or self._is_fork
         severity: Any = "note" if is_meant else "warning"
         self._writer.add_finding(Finding("settings-changed", severity, None, step, message, fix))

@@ -116,7 +116,7 @@ class HiddenState:
         self._records.load_states(to_load(state["states"], whole=True))
 
     def undo(self) -> None:
-        """Put back what a checkpoint would save, as it was at the start.
+        """Restore what a checkpoint would save, as it was at the start.
 
         An earlier checkpoint says nothing of what has first changed after it.
         """
@@ -133,7 +133,7 @@ class HiddenState:
         records.put({name: r for name, r in self._restored.items() if not records.matches(r)})
         for name, record in self._restored.items():
             if not records.matches(record):
-                text = f"`{record['path']}` changed during training, and could not be put back."
+                text = f"`{record['path']}` changed during training, and could not be restored."
                 is_there = records.resolve(record) is not None
                 self._missing[name] = record | {"value": None, "text": text, "certain": is_there}
         self._restored = {}

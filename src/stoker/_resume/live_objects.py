@@ -61,7 +61,7 @@ def take_ending(model: nn.Module, folder: Path, step: int | None) -> Collection[
         return set(ending.owners) if ending.step == step else ()
     if ranks.is_main():
         warn(
-            f"The model has changed since it last trained in {folder}, and is now put back to that "
+            f"The model has changed since it last trained in {folder}, and is now restored to that "
             f"run's step {step}. To train from the model's current weights, pass resume='new' or "
             "another run_dir."
         )

@@ -1,4 +1,4 @@
-"""Deciding whether a folder's run may go on, and from which checkpoint."""
+"""Deciding whether a folder's run may continue, and from which checkpoint."""
 
 import functools
 import itertools
@@ -25,7 +25,7 @@ from stoker._run.writer import RunWriter
 
 RESUME_CHOICES = ("auto", "override", "never", "new")
 ORIGIN = "origin"  # A fork's history has this entry.
-# A manifest has this mark if a fork has made it under the parent's settings, and has yet to go on.
+# A manifest has this mark if a fork has made it under the parent's settings, and has not trained.
 INHERITED = "inherited"
 _MOST_LISTED = 30
 
@@ -35,7 +35,7 @@ class _NoWholeCheckpointError(ResumeError, RunFolderError):
 
 
 class Resume(NamedTuple):
-    """Where a run goes on from.
+    """Where a run continues from.
 
     Attributes:
         step: that of the checkpoint to load, if any.
@@ -165,7 +165,7 @@ class ResumePolicy:
         lines = list(changes.values())[:_MOST_LISTED]
         if len(changes) > _MOST_LISTED:
             lines.append(f"and {len(changes) - _MOST_LISTED} more")
-        fix = "Use a new run_dir, or pass resume='override' to go on with the new settings."
+        fix = "Use a new run_dir, or pass resume='override' to continue with the new settings."
         if hard:
             fix = (
                 "Its state cannot be loaded into a different model or optimizer. Use a new "

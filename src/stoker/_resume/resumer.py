@@ -159,7 +159,7 @@ class Resumer:
             self._auditor.after_flush(concluding=concluding)
 
     def end(self, *, in_order: bool) -> None:
-        """After a run that has ended in order, the next goes on without loading.
+        """After a run that has ended in order, the next continues without loading.
 
         But if the run was past this call's limit already, then it has seen what the script does
         before its next call too, such as a drop of the rate. That must not take effect twice.

@@ -36,7 +36,7 @@ class Triage(NamedTuple):
 
 
 def triage(changes: list[Change], inventory: Inventory, *, copies: bool = False) -> Triage:
-    """With `copies`, the encoded values do not change when training goes on."""
+    """With `copies`, the encoded values do not change when training continues."""
     encoded, left_out = [], []
     numbers: dict[int, tuple[int, Any]] = {}
     held = functools.cache(inventory.saved_now)

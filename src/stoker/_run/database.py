@@ -61,7 +61,7 @@ class Database:
     Queries see queued writes, which stay in the queue until a commit has succeeded. While a
     reader's lock holds up a commit, which happens only without WAL, the transaction stays open, and
     a copy of the whole history in `NEWER_FILE` keeps it safe. If the folder is lost, the history
-    goes on in memory, and only `commit` raises.
+    continues in memory, and only `commit` raises.
     """
 
     def __init__(

@@ -16,7 +16,7 @@ _LISTED = 100
 
 
 class HardestExamples(NamedTuple):
-    """Indices of the data set, as int64, and those examples' mean losses, as float32."""
+    """Indices of the dataset, as int64, and those examples' mean losses, as float32."""
 
     indices: "NDArray[Any]"
     losses: "NDArray[Any]"

@@ -14,7 +14,7 @@ DIFF_VARIABLE = "STOKER_RECORD_DIFF"
 _SECONDS = 5
 _MOST_BYTES, _MOST_FILES = 256 * 1024, 100
 _HEADER = b"diff --git "
-# Plumbing never writes the index, and ignores the user's colours, prefixes and diff tools. Git
+# Plumbing never writes the index, and ignores the user's colors, prefixes and diff tools. Git
 # takes a file over the threshold for binary, and gives only its hash.
 _DIFF = (
     "-c core.bigFileThreshold=1m -c core.quotePath=false "

@@ -63,7 +63,7 @@ class RunWriter:
         self._use(Database(self.run_dir, write_files=self.files.write))
 
     def open_copy(self, image: bytes) -> None:
-        """Go on in memory from another writer's `image`, as ranks other than the main one do."""
+        """Continue in memory from another writer's `image`, as ranks other than the main one do."""
         self._use(Database(image=image))
 
     def image(self) -> bytes:

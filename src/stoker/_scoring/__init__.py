@@ -1,1 +1,1 @@
-"""Scoring a model on a data set."""
+"""Scoring a model on a dataset."""

@@ -16,7 +16,7 @@ from stoker._utils.devices import CPU
 class Metrics:
     """One pass's metrics.
 
-    torchmetrics' own synchronisation hangs or fails when processes have seen different numbers of
+    torchmetrics' own synchronization hangs or fails when processes have seen different numbers of
     batches, or none, so their states are merged here. Other metrics' inputs are pooled instead.
     """
 

@@ -1,4 +1,4 @@
-"""Scoring a data set: every example once, however many ranks share the work."""
+"""Scoring a dataset: every example once, however many ranks share the work."""
 
 import functools
 import weakref

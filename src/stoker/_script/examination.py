@@ -59,7 +59,7 @@ class Examination:
             yield
 
     def follow(self, log: Log | None, model: nn.Module | None = None, *, keep: bool = True) -> None:
-        """Go on to another run's findings. `keep` says whether those of the last one stand."""
+        """Switch to another run's findings. `keep` says whether those of the last one stand."""
         if keep:
             self._earlier, self._has_validated = self._findings(), self._validates()
         self._log, self._model = log, model
@@ -82,7 +82,7 @@ class Examination:
         self._save()
 
     def protect(self, reason: str) -> NoReturn:
-        """End the script before it destroys what could not be put back."""
+        """End the script before it destroys what could not be restored."""
         message = with_site(f"The script was stopped, because {reason}.", user_site())
         self.add(finding(UNCHECKED, message, "Give the script a scratch folder for its output."))
         self.end_process("abandoned")

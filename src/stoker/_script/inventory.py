@@ -58,7 +58,7 @@ class Inventory:
         self._sites.pop(module, None)
 
     def retire(self, parts: Iterable[Any], stepped: list[Optimizer]) -> None:
-        """The script has gone on to other models, unless it now comes back to an earlier one."""
+        """The script has moved on to other models, unless it now comes back to an earlier one."""
         if any(optimizer in self._retired for optimizer in stepped):
             self._retired.clear()
         else:

@@ -22,7 +22,7 @@ class Losses:
 
     Attributes:
         site: the line of the last of torch's losses that was computed with a graph.
-        dataset: the data set that the model is being evaluated on, if a loader gives it.
+        dataset: the dataset that the model is being evaluated on, if a loader gives it.
     """
 
     def __init__(self) -> None:

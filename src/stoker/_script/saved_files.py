@@ -20,7 +20,7 @@ _BESIDE_MODELS = ("trainer_state.json", "config.json")  # They belong to a Huggi
 
 
 class SavedFiles:
-    """An older file gets a hidden twin before it is lost. The parent process puts that back.
+    """An older file gets a hidden twin before it is lost. The parent process restores that.
 
     Args:
         projects: in these folders every file is kept. Elsewhere only saved models are.

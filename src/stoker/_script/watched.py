@@ -49,5 +49,5 @@ class Watched:
         return is_new or all(not held.isdisjoint(parameter_ids([one])) for one in self._optimizers)
 
     def is_apart_from(self, stepped: list[Optimizer]) -> bool:
-        """Whether the script has gone on to train something else."""
+        """Whether the script has moved on to train something else."""
         return parameter_ids(stepped).isdisjoint(map(id, self.model.parameters()))

@@ -54,7 +54,7 @@ class Forwarder:
         self._thread.start()
 
     def go_back(self, step: int) -> None:
-        """The run goes on from `step`, whose row is open again."""
+        """The run continues from `step`, whose row is open again."""
         with self._lock:
             self.last_step, self._went_back = step - 1, min(self._went_back, step)
             note_going_back(self._folder, step)

@@ -53,7 +53,7 @@ def _compute_buffers(
     before = {key: table[key] for key in keys}
     table.update(blanks := {key: _blank(old, device) for key, old in before.items()})
     writes = {key: write_count(blank) for key, blank in blanks.items()}
-    # An initialiser would also draw the module's weights, and hide that they were never loaded.
+    # An initializer would also draw the module's weights, and hide that they were never loaded.
     if next(module.parameters(recurse=False), None) is None:
         with torch.no_grad():
             if hasattr(module, "reset_parameters"):
@@ -90,6 +90,6 @@ def no_weights_error(names: list[str]) -> InvalidStateError:
     more = f" and {len(names) - 1} more have" if names[1:] else " has"
     return InvalidStateError(
         f"The model was built on the meta device, and {names[0]!r}{more} no values. Call "
-        "load_weights(model, folder) after shard_model, or initialise the weights there, as with "
+        "load_weights(model, folder) after shard_model, or initialize the weights there, as with "
         "reset_parameters(). No file holds a buffer with persistent=False: assign it again."
     )

@@ -1,4 +1,4 @@
-"""Factors between 0 and 1 that change as training goes on."""
+"""Factors between 0 and 1 that change during training."""
 
 import math
 

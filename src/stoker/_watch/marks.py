@@ -1,4 +1,4 @@
-"""What a watched run notes of itself, so that it can go on when the user's own resume does."""
+"""What a watched run notes of itself, so that it can continue when the user's own resume does."""
 
 import base64
 from collections.abc import Mapping

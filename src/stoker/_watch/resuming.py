@@ -1,4 +1,4 @@
-"""Going on in a folder that holds a watched run: from which step, and with which history."""
+"""Continuing in a folder that holds a watched run: from which step, and with which history."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def describe_parts(algorithm: Algorithm) -> Settings:
 def choose_step(
     stored: RunReader, status: dict[str, Any] | None, marks: Marks, given: int | None
 ) -> int:
-    """The step to go on from, for a folder with that `status`. It changes nothing."""
+    """The step to continue from, for a folder with that `status`. It changes nothing."""
     folder = stored.run_dir
     if status is not None and stored.entry(WATCH_ENTRY) is None:
         raise ResumeError(

@@ -185,7 +185,7 @@ class WatchedRun:
         """Write the history to disk now. Call it whenever you save your own checkpoint.
 
         If the process is then killed, the history is complete up to that checkpoint. When you
-        resume, `watch` also recognises the checkpoint's step from the weights.
+        resume, `watch` also recognizes the checkpoint's step from the weights.
         """
         self._open_loop("flush").commit()
 

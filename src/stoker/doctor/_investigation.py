@@ -13,7 +13,7 @@ from stoker.doctor._report import Report
 
 # One cause explains all of these, and a run that learns after all disproves it.
 _OF_THE_LOSS = ("stalled", "diverging", "large-steps", "frozen-at-random")
-_COLLAPSE = "input-ignored"  # Training itself may have led to it, so the experiments go on.
+_COLLAPSE = "input-ignored"  # Training itself may have led to it, so the experiments continue.
 
 
 def investigate(

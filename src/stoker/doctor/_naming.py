@@ -16,15 +16,15 @@ def first_few(items: Sequence[object]) -> str:
 def name_rows(
     examples: StepExamples, rows: Sequence[int], size: int | None
 ) -> tuple[str, Indices | None]:
-    """A sentence with the data set's indices of some of `size` rows, or why they are not known.
+    """A sentence with the dataset's indices of some of `size` rows, or why they are not known.
 
     Without `rows`, it gives those of the whole batch. They are also the second result.
     """
     try:
-        dataset = f"the data set ({type(examples.origin().dataset).__name__})"
+        dataset = f"the dataset ({type(examples.origin().dataset).__name__})"
         indices = examples.indices(size)
     except UnknownExamplesError as error:
-        return f"The indices in the data set are not known. {error}", None
+        return f"The indices in the dataset are not known. {error}", None
     if not rows:
         return f"The batch has the indices {first_few(indices.tolist())} of {dataset}.", indices
     subject = "This is index" if len(rows) == 1 else "These are the indices"

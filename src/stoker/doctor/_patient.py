@@ -211,7 +211,7 @@ class TracedPatient:
         if weights:
             sandbox = Sandbox(self.algorithm, weights=True)
         if any(map(nn.parameter.is_lazy, self.index.parameter_names)):
-            reason = "the model has lazy layers, which a first pass would initialise."
+            reason = "the model has lazy layers, which a first pass would initialize."
             raise UncheckableError(reason)
         with warnings.catch_warnings(action="ignore"), torch.enable_grad(), sandbox.run(seed=0):
             yield sandbox.guard

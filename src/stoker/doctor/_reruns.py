@@ -60,7 +60,7 @@ def batch_axis(tensor: Tensor, size: int) -> int:
 
 
 def is_meant_to_mix(call: ModuleCall, inputs: list[Tensor]) -> bool:
-    """Whether it normalises over the batch even in eval mode, or its rows are a graph's nodes."""
+    """Whether it normalizes over the batch even in eval mode, or its rows are a graph's nodes."""
     modules = list(call.module.modules())
     if any(is_batch_norm(module) and module.running_mean is None for module in modules):
         return True

@@ -85,7 +85,7 @@ def draw(data: Any, count: int, rows: int) -> list[Any]:
     picks = pick(indices, count * rows)
     rows = max(1, min(rows, len(picks)))
     with reading(data) as read:
-        # Each is copied at once, as a data set may hand out the same memory again.
+        # Each is copied at once, as a dataset may hand out the same memory again.
         starts = range(0, len(picks) - rows + 1, rows)
         batches = [trees.clone(read(picks[start : start + rows])) for start in starts]
     return [batch for batch in batches if batch is not None]
@@ -99,7 +99,7 @@ def pick(indices: Sequence[int], count: int) -> list[int]:
 
 @contextlib.contextmanager
 def reading(loader: Any) -> Iterator[Callable[[Sequence[int]], Any]]:
-    """Gives a function from indices to their batch. What reading changes is put back at the end."""
+    """Gives a function from indices to their batch. What reading changes is restored at the end."""
     with contextlib.nullcontext() if is_fixed(loader) else rewound(loader):
         fetch = fetcher(loader)
         yield lambda indices: fetch([int(index) for index in indices])

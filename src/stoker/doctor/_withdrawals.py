@@ -12,7 +12,7 @@ from stoker.doctor._patient import TracedPatient
 # It gets the step of the finding, and gives the reason to withdraw it, as a clause.
 Disproof = Callable[[TracedPatient, Evidence, int], str | None]
 
-# To have learnt, the loss must lose these shares of the first loss, and of that at the finding.
+# To have learned, the loss must lose these shares of the first loss, and of that at the finding.
 _FALL_FROM_START, _FALL_SINCE = 0.5, 0.3
 _RECOVERED_FALL, _RECOVERED_SHARE_OF_BEST_FALL = 0.1, 0.7
 _VALIDATION_FALL = 0.25
@@ -47,7 +47,7 @@ def _has_learnt(patient: TracedPatient, evidence: Evidence, step: int) -> str | 
     has_fallen = _is_below(now, curve.start, _FALL_FROM_START) and _is_below(now, then, _FALL_SINCE)
     if not has_fallen or share_of_blind_loss(patient) > LEARNT:
         return None
-    return f"the run has learnt after all, and its loss has fallen from {then:.3g} to {now:.3g}"
+    return f"the run has learned after all, and its loss has fallen from {then:.3g} to {now:.3g}"
 
 
 def _has_generalised(patient: TracedPatient, evidence: Evidence, step: int) -> str | None:

@@ -168,7 +168,7 @@ class EMA(SimpleExtension):
             self._averages = list(map(_precise, self.module.parameters()))
 
     def _on_attach(self) -> None:
-        """A second fit of the same model goes on with its average; another model gets its own."""
+        """A second fit of the same model continues with its average; another model gets its own."""
         followed, self._followed = self._followed, self._source()
         if followed is not None and followed is not self._followed:
             self._module, self._averages, self._updates = None, [], 0

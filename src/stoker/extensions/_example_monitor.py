@@ -37,7 +37,7 @@ _Part = Unreduced | ExampleLosses  # This is one micro-batch's.
 class ExampleMonitor(TrainingExtension):
     """Tracks each training example's mean loss over the epochs, by its index in the dataset.
 
-    The monitor reads the outputs of the training steps, so it runs no extra passes. Mislabelled and
+    The monitor reads the outputs of the training steps, so it runs no extra passes. Mislabeled and
     corrupt examples come first in `log.hardest_examples(n)` and in `stoker show`.
 
     Args:
@@ -150,7 +150,7 @@ class ExampleMonitor(TrainingExtension):
     def _fit_table(self) -> None:
         if (size := self._size) != len(self._totals):
             if self._counts.any() and ranks.is_main():
-                warn(f"{self.name} starts afresh, because the data set has another length.")
+                warn(f"{self.name} starts afresh, because the dataset has another length.")
             self._forget()
             self._totals, self._counts = np.zeros(size, np.float32), np.zeros(size, np.uint32)
 
@@ -174,7 +174,7 @@ class ExampleMonitor(TrainingExtension):
         indices = indices_of(self._loader, keys)
         if indices.max() >= len(self._totals):
             raise UnknownExamplesError(
-                "An index is beyond the length that the data set had when the run started."
+                "An index is beyond the length that the dataset had when the run started."
             )
         return indices
 

@@ -124,9 +124,9 @@ class Printing(SimpleExtension):
         lines = [f"{heading}.", *(f"  {key:<{width}}  {text}" for key, text in shown.items())]
         lines += _more(left_out)
         if callback == "on_resumption" and status["stop_reason"]:
-            lines.append("  To go on past that stop, pass resume='override'.")
+            lines.append("  To continue past that stop, pass resume='override'.")
         if callback == "on_interrupt" and any(other.stage == "save" for other in loop.extensions):
-            lines.append("Run the same command to go on.")
+            lines.append("Run the same command to resume.")
         gap, self._header = [""] if self._header else [], ""
         return gap + lines + ([""] if callback in ("before_epoch", "on_resumption") else [])
 

@@ -1,4 +1,4 @@
-"""Changing settings as the run goes on."""
+"""Changing settings during the run."""
 
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any

@@ -60,7 +60,7 @@ class Scores:
         return score
 
     def require_plausible(self, loop: "MainLoop", owner: str, *, finished: bool = False) -> None:
-        """Raise as soon as it is clear that the key is misspelt. A rare key is only warned of."""
+        """Raise as soon as it is clear that the key is misspelled. A rare key is only warned of."""
         if self.key is None or self.seen_step is not None:
             return
         if not loop.progress.step or not ranks.is_main():

@@ -107,7 +107,7 @@ class EarlyStopping(TrackTheBest):
         self._last_weights: list[dict[str, Any]] | None = None
 
     def before_training(self) -> None:
-        # A second run() goes on from the last weights, which the optimizer's state belongs to.
+        # A second run() continues from the last weights, which the optimizer's state belongs to.
         if self._last_weights:
             self._load_weights(self._last_weights)
         self._last_weights = None

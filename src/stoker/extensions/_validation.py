@@ -127,7 +127,7 @@ class Validation(SimpleExtension):
             return
         if not step and any(map(nn.parameter.is_lazy, loop.algorithm.model.parameters())):
             warn(
-                f"{self.name} runs before the first step, so it initialises the model's lazy "
+                f"{self.name} runs before the first step, so it initializes the model's lazy "
                 "layers, from other random numbers than training would. Run one batch first."
             )
         scorer = scorer_for(loop.algorithm, self._model, self._evaluator)

@@ -269,5 +269,5 @@ def _require_agreement(agrees: bool) -> None:
 
 def _finite(outcome: Outcome) -> Outcome:
     if not math.isfinite(outcome.loss.item()):
-        raise _RejectedError("the loss is not finite")
+        raise _RejectedError("the loss is NaN or inf")
     return outcome

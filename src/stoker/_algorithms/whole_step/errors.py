@@ -2,4 +2,4 @@
 
 
 class UncapturableError(Exception):
-    """The message goes on from "fell back to eager steps, because"."""
+    """The message continues from "fell back to eager steps, because"."""

@@ -131,7 +131,7 @@ class Modes(Check):
                 "validation-in-train-mode",
                 "The model ran in training mode through a pass over a loader that it does not "
                 f"train on. {self._listed(ran)} acted as in training, so the scores are off, and "
-                "any BatchNorm has learnt from that data.",
+                "any BatchNorm has learned from that data.",
                 USE_EVAL_MODE,
                 suspect.site,
             )

@@ -40,7 +40,7 @@ class Pass:
 
 
 class Passes(Check):
-    """A loader is trained on if a backward pass follows a batch while its pass goes on."""
+    """A loader is trained on if a backward pass follows a batch while its pass continues."""
 
     codes = ("no-set-epoch", "same-batch", "trains-on-validation")
 
@@ -152,7 +152,7 @@ class Passes(Check):
             and _length(loader) > 1
         )
         self._restarts = self._restarts + 1 if is_first_again else 0
-        # A data set may make up new examples at each reading. Augmentation leaves the labels.
+        # A dataset may make up new examples at each reading. Augmentation leaves the labels.
         sums = zip(*self._first_batches, strict=False)
         if self._restarts >= _RESTARTS and any(len(set(one)) == 1 for one in sums):
             self.report(

@@ -180,7 +180,7 @@ def loss_after_training(
     scored: Sequence[Any],
     prepare: Preparation = lambda _: None,
 ) -> float:
-    """The loss on `scored` after one step on each of `batches`. All is put back."""
+    """The loss on `scored` after one step on each of `batches`. All is restored."""
     evidence.budget.spend(len(batches) * _TRIAL_STEP + len(scored) * FORWARD)
     batches, scored = micro_batches(patient, batches), micro_batches(patient, scored)
     with forked(patient) as fork, contextlib.ExitStack() as stack:
@@ -196,7 +196,7 @@ def recent_loss(evidence: Evidence) -> float:
 
 
 def is_late(evidence: Evidence) -> bool:
-    """What is still so by now will hardly mend itself."""
+    """What is still so by now will hardly fix itself."""
     return evidence.is_last or evidence.step >= _LATE_STEP
 
 

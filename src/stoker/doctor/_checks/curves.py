@@ -116,7 +116,7 @@ class LossCurve:
         return found
 
     def conclude(self) -> Finding | None:
-        """What is still open when the run ends. The curve stays as it is, as the run may go on."""
+        """What is still open when the run ends. The curve is unchanged, as the run may continue."""
         curve = copy.deepcopy(self)
         if curve.block and (found := curve.close_block()):
             return found

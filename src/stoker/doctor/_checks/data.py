@@ -27,7 +27,7 @@ from stoker.doctor._sampling import (
 
 _LARGE_RMS, _TINY_RMS = 30.0, 3e-3
 _SPARSE_PEAK = 10 * _TINY_RMS  # An input with a value above this is sparse, not small.
-_NORM_WITHIN_CALLS = 6  # A normalisation this soon after the first layer repairs the scale.
+_NORM_WITHIN_CALLS = 6  # A normalization this soon after the first layer repairs the scale.
 _LABEL_BATCHES, _SORTED_RUN_LENGTH = 32, 3
 _MIN_EXPECTED_CHANGES, _MAX_SHARE_OF_CHANGES = 12, 0.35
 # Batches are grouped if they hold about one class, or a small part of many.
@@ -73,8 +73,8 @@ def bad_inputs(patient: TracedPatient) -> Finding | None:
     return finding(
         "bad-inputs",
         f"The inputs range from {x.min():.3g} to {x.max():.3g}, and reach `{layer.name}` with an "
-        f"RMS of {layer.input_rms:.3g}. Layers are initialised for inputs with an RMS of about 1.",
-        "Standardise each feature. Divide images by 255 exactly once.",
+        f"RMS of {layer.input_rms:.3g}. Layers are initialized for inputs with an RMS of about 1.",
+        "Standardize each feature. Divide images by 255 exactly once.",
         "note" if large and any(name.endswith("_norm") for name in after) else "warning",
     )
 
@@ -138,7 +138,7 @@ def preprocessing_mismatch(patient: TracedPatient) -> Finding | None:
             "If the model does badly on validation, predict differences instead of absolute values."
         )
         return finding("preprocessing-mismatch", message, fix, "note")
-    fix = "Scale and normalise both in the same way, with the training data's statistics."
+    fix = "Scale and normalize both in the same way, with the training data's statistics."
     return finding("preprocessing-mismatch", message, fix)
 
 
@@ -196,8 +196,8 @@ def _clipped(train: list[Tensor], valid: list[Tensor]) -> Finding | None:
                 f"Training inputs are clipped at {bound:.3g}, where {piled:.0%} of their values "
                 f"lie, but {beyond:.0%} of validation's values lie well beyond that, as far as "
                 f"{furthest:.3g}.",
-                "Normalise both splits in the same way, as the last transform: a clamp or a "
-                "colour jitter after normalisation clips the values.",
+                "Normalize both splits in the same way, as the last transform: a clamp or a "
+                "color jitter after normalization clips the values.",
             )
     return None
 

@@ -28,8 +28,8 @@ DEAD_SHARE, _SATURATED_LIVE_SHARE = 0.75, 0.1
 _MIN_UNITS, _MIN_SAMPLES, _CONFIRMING_BATCHES = 8, 32, 8
 _SATURATING = ("sigmoid", "tanh")
 _INIT_FIX = (
-    "Initialise for the activation (`nn.init.kaiming_normal_` for ReLU), and in a deep model add "
-    "normalisation layers or residual connections."
+    "Initialize for the activation (`nn.init.kaiming_normal_` for ReLU), and in a deep model add "
+    "normalization layers or residual connections."
 )
 
 
@@ -63,7 +63,7 @@ def symmetric_init(patient: TracedPatient) -> Finding | None:
         "symmetric-init",
         f"All units of {listed(stuck)} start with the same weights and get the same gradient, so "
         "they will stay alike: the layer acts as a single unit.",
-        "Initialise the weights randomly, as PyTorch does by default. Only a bias, or the last "
+        "Initialize the weights randomly, as PyTorch does by default. Only a bias, or the last "
         "layer of a branch, may start constant.",
         "error",
         where=layer_of(stuck[0]),
@@ -144,7 +144,7 @@ def exploding_gradients(patient: TracedPatient) -> Finding | None:
     if not matrices:
         return None
     name, largest = max(matrices, key=lambda pair: _or_infinite(pair[1].rms))
-    # Each gradient is set against its weight's size, which a normalisation layer cancels.
+    # Each gradient is set against its weight's size, which a normalization layer cancels.
     effects = [_or_infinite(gradient.rms * gradient.weight_rms) for _, gradient in matrices]
     peak, late = max(effects), max(effects[-max(1, len(effects) // 4) :])
     depth, growth = len(trace.layers), _growth(trace)
@@ -202,7 +202,7 @@ def dead_units(patient: TracedPatient, trace: Trace | None = None) -> Finding | 
                 f"{round(share * count)} of the {count} units of `{units.layer}` {verb} their "
                 f"{units.function}, over {units.samples} inputs. They pass no gradient.",
                 "Lower the learning rate or add a warm-up, check the layer's bias and the scale of "
-                "its weights and inputs, or put a normalisation layer before the activation.",
+                "its weights and inputs, or put a normalization layer before the activation.",
                 "warning" if more else "note",
                 where=units.layer,
             )

@@ -105,7 +105,7 @@ def initial_loss(patient: TracedPatient) -> Finding | None:
                 f"The squared error starts at {loss:.3g}, where guessing the targets' mean "
                 f"({target.float().mean():.3g}) gives {chance:.3g}. The outputs and the targets "
                 "are on different scales.",
-                "Standardise the targets, or initialise the last layer with small weights and "
+                "Standardize the targets, or initialize the last layer with small weights and "
                 "with the targets' mean as its bias.",
             )
     return None

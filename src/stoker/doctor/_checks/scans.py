@@ -43,7 +43,7 @@ def validation_leak(patient: TracedPatient) -> Finding | None:
 
 
 def shared_examples(patient: TracedPatient) -> Finding | None:
-    """It compares indices, or rows that the data sets hold, so no augmentation hides a copy."""
+    """It compares indices, or rows that the datasets hold, so no augmentation hides a copy."""
     if patient.valid is patient.train:
         return None  # Scoring the training loader itself is meant.
     if not (valid := _origin(patient.valid)) or not (train := _origin(patient.train)):
@@ -66,7 +66,7 @@ def _leak(examples: str) -> Finding:
         f"{examples} also occur in the training data, so the validation scores will be too "
         "optimistic.",
         "Split the data once, before any copying or augmentation, and remove duplicates first. "
-        "Check which data set the validation loader is given.",
+        "Check which dataset the validation loader is given.",
     )
 
 
@@ -80,7 +80,7 @@ def _is_one_graph(patient: TracedPatient) -> bool:
 
 
 def _origin(loader: Any) -> tuple[Any, np.ndarray] | None:
-    """The data set under any `Subset`s, and the loader's indices in it."""
+    """The dataset under any `Subset`s, and the loader's indices in it."""
     indices = reachable_indices(loader)
     if indices is None or len(indices) < _MIN_LOOKED_UP:
         return None
@@ -97,7 +97,7 @@ def _as_array(indices: Any) -> np.ndarray:
 
 
 def _store(dataset: Any) -> Any:
-    """The largest array that the data set holds with one row for each example."""
+    """The largest array that the dataset holds with one row for each example."""
     held = dataset.tensors if type(dataset) is TensorDataset else getattr(dataset, "__dict__", {})
     arrays = [
         x.detach().numpy() if type(x) is Tensor else x

@@ -22,7 +22,7 @@ from stoker.evaluation._pipeline import split_batch
 
 _FIT_EXAMPLES, _FIT_STEPS, _FIT_RATES = 8, 100, (3e-3, 3e-2, 3e-4)
 _FIT_CANDIDATE_BATCHES, _FIT_CHECK_PERIOD, _FIT_LAST_STEPS = 4, 10, 5
-# A model has learnt if its loss is below these shares of the shuffled loss and of chance.
+# A model has learned if its loss is below these shares of the shuffled loss and of chance.
 _LEARNT_OF_SHUFFLED, _LEARNT_OF_CHANCE = 0.7, 0.8
 _FORK_STEPS, _FORK_BATCHES, _FORK_WARM_UP_STEPS = 30, 8, 20
 _LONG_FORK_STEPS, _CAUGHT_UP_SHARE = 300, 0.7  # The share is of the lower rate's gain.

@@ -14,7 +14,7 @@ from stoker.doctor._nonfinite.replay import Fault
 from stoker.doctor._nonfinite.tracing import Origin
 
 _LISTED_RANGES = 3
-_SHRINK = "Lower the learning rate, pass clip_norm, and check that the inputs are normalised."
+_SHRINK = "Lower the learning rate, pass clip_norm, and check that the inputs are normalized."
 _FIXES = {
     r"log(2|10|1p|it)?|xlogy": "Keep the argument above zero, as in x.clamp_min(1e-8).log(), or "
     "use a form that takes logits: log_softmax, logsigmoid, binary_cross_entropy_with_logits.",
@@ -117,7 +117,7 @@ def _given(origin: Origin) -> tuple[str | None, str, str]:
         return origin.place.module, message, "Check how that tensor is made, and what updates it."
     message = f"The {origin.kind} `{origin.name}` held {held} before this step."
     fix = (
-        "Check how it was initialised or loaded. If training did this, lower the learning rate; "
+        "Check how it was initialized or loaded. If training did this, lower the learning rate; "
         "for float16 weights, keep them in float32 and pass precision='fp16'."
     )
     return origin.name, message, fix

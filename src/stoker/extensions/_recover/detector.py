@@ -131,7 +131,7 @@ class Detector:
             return None
         if is_undone:
             onset = self.undone[0]
-            cause = f"{_UNDONE} of the steps {onset} to {step} were not finite."
+            cause = f"{_UNDONE} of the steps {onset} to {step} produced NaN or inf."
         else:  # The update before may have been the one that ruined the weights.
             onset = step - 1
             cause = f"The loss was {loss} at step {step}, and nothing undid that step."

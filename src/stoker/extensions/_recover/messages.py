@@ -71,7 +71,7 @@ def skipped_batch(step: int) -> Finding:
 
 def undone(step: int, is_last: bool) -> Finding:
     message = (
-        f"Step {step} was not finite. It was undone, and its batch is skipped. "
+        f"Step {step} produced NaN or inf. It was undone, and its batch is skipped. "
         f"{'All later' if is_last else 'The next few'} such steps are only counted, in "
         "`batch/skipped`."
     )

@@ -24,7 +24,7 @@ class Recovery(NamedTuple):
         last: the last step that was abandoned.
         skipped: the first and the last step whose batch gives no update, if there are any.
         factor: it multiplies the learning rate after `back`, for the rest of the run.
-        ceiling: the rate must stay at or below it, though a warm-up goes on. 0 is for none.
+        ceiling: the rate must stay at or below it, though a warm-up continues. 0 is for none.
         tries: how often the run has blown up at this place.
         cause: what was seen, in sentences.
         loss: that of the step `back`, as text, to check the repeated steps by.

@@ -99,7 +99,7 @@ def _turned(patient: TracedPatient, roles: Roles) -> Finding | None:
 
 
 def _planes(roles: Roles, batch: Any) -> Tensor:
-    """Images and targets as small grey squares, each with a mean of 0 and a length of 1."""
+    """Images and targets as small gray squares, each with a mean of 0 and a length of 1."""
     planes = []
     for x in (roles.inputs(batch), roles.targets(batch)):
         x = x.float().reshape(len(x), -1, *x.shape[-2:])

@@ -1,4 +1,4 @@
-"""Targets that are the same for every example, so that the loss falls and nothing is learnt."""
+"""Targets that are the same for every example, so that the loss falls and nothing is learned."""
 
 import torch
 from torch import Tensor

@@ -64,7 +64,7 @@ def predictability(roles: Roles, batches: Sequence[Any]) -> Predictability | Non
 
 
 def _held_out_guesses(x: Tensor, y: Tensor) -> list[Tensor]:
-    """Each example's target as predicted from the others, by neighbours and ridge regression."""
+    """Each example's target as predicted from the others, by neighbors and ridge regression."""
     products = x @ x.T / x.shape[1]
     lengths = products.diagonal()
     distances = (lengths[:, None] + lengths - 2 * products).fill_diagonal_(math.inf)

@@ -1,4 +1,4 @@
-"""Data sets that give the same example for every index, or another one at every read."""
+"""Datasets that give the same example for every index, or another one at every read."""
 
 from typing import Any
 
@@ -71,7 +71,7 @@ def changing_data(patient: TracedPatient) -> Finding | None:
         if "output array is read-only" not in str(error.__cause__):
             raise
         message = (
-            "The data set does arithmetic in place on what it stores, so each epoch transforms an "
+            "The dataset does arithmetic in place on what it stores, so each epoch transforms an "
             f"example once more: {str(error).removeprefix(f'{NOT_SAFE}: ')}"
         )
         return finding("changing-data", message, _IN_PLACE_FIX)
@@ -87,7 +87,7 @@ def changing_data(patient: TracedPatient) -> Finding | None:
     means = ", then ".join(f"{x.float().mean():.3g}" for x in tensors)
     return finding(
         "changing-data",
-        "Reading an example changes what the data set stores, so each epoch transforms it once "
+        "Reading an example changes what the dataset stores, so each epoch transforms it once "
         f"more. In three reads with the same random numbers, a tensor of shape "
         f"{tuple(tensors[0].shape[1:])} had a mean of {means}.",
         _IN_PLACE_FIX,

@@ -55,8 +55,8 @@ def unscaled_features(patient: TracedPatient, evidence: Evidence) -> Finding | N
         f"{spreads.min():.2g} to {spreads.max():.2g}, and means of up to "
         f"{x.mean(0).abs().max():.2g}. From a loss of "
         f"{before:.3g}, {_TRIAL_STEPS} more steps reach {plain:.3g}, and {scaled:.3g} with "
-        "standardised features.",
-        "Standardise each feature with the training data's statistics, or put a `BatchNorm1d` "
+        "standardized features.",
+        "Standardize each feature with the training data's statistics, or put a `BatchNorm1d` "
         "before this layer.",
         where=name,
     )
@@ -121,7 +121,7 @@ def _restart(patient: TracedPatient, layer: nn.Linear) -> None:
 def _standardise(
     patient: TracedPatient, layer: nn.Linear, x: Tensor, stack: contextlib.ExitStack
 ) -> None:
-    """The layer computes the same as before, but its weights now meet standardised features."""
+    """The layer computes the same as before, but its weights now meet standardized features."""
     spreads, means = torch.std_mean(x, 0)
     # A feature that is seldom on would be blown up.
     is_steady = (x != x.median(0).values).float().mean(0) > 0.1

@@ -108,7 +108,7 @@ def unrelated_targets(patient: TracedPatient, evidence: Evidence) -> Finding | N
         return None
     detail = ". Nor does the model do better on new examples" if fresh else ""
     if passes.recent_loss(evidence) < (evidence.curve.start or 0) / 2 and epochs >= _MIN_EPOCHS:
-        detail += ". The loss can still fall, because a model can memorise examples"
+        detail += ". The loss can still fall, because a model can memorize examples"
     return _unrelated("training", seen, detail)
 
 
@@ -117,7 +117,7 @@ def _unrelated(split: str, found: Predictability, detail: str) -> Finding:
     return finding(
         "unrelated-targets",
         f"The {split} targets do not seem to belong to their inputs. On {found.examples} examples, "
-        f"linear, quadratic and nearest-neighbour probes do {verdict} chance: their held-out "
+        f"linear, quadratic and nearest-neighbor probes do {verdict} chance: their held-out "
         f"predictions correlate with the targets by at most {found.correlation:.2f}{detail}.",
         f"{_PAIRING_FIX} If they match, look for a transform that destroys the input.",
     )

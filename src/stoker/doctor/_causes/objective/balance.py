@@ -35,7 +35,7 @@ class _Suspicion(NamedTuple):
     """The places of two terms among all `total`, which every batch must give in one order.
 
     Attributes:
-        starved: the term that has targets, and may have learnt nothing.
+        starved: the term that has targets, and may have learned nothing.
         winners: the terms that may be why.
         boost: what would make the starved term as large as the winner, if it is far smaller.
         price: what outputs of size 1 would add to the winner, if it is a collapsed penalty.
@@ -137,9 +137,9 @@ def unbalanced_loss(patient: TracedPatient, evidence: Evidence) -> Finding | Non
     return finding(
         "unbalanced-loss",
         f"One term of the loss outweighs another: {winner} {state}. Meanwhile {starved} has "
-        f"learnt nothing: it is {before:.3g} with the right targets, and {shuffled:.3g} with "
+        f"learned nothing: it is {before:.3g} with the right targets, and {shuffled:.3g} with "
         f"shuffled targets. After {_TRIAL_STEPS} trial steps with {change}, {result}.",
-        "Lower or anneal the first term's weight, or standardise its targets. In a VAE, sum the "
+        "Lower or anneal the first term's weight, or standardize its targets. In a VAE, sum the "
         "reconstruction error over the pixels, as the KL term is summed over the latent "
         "dimensions.",
     )

@@ -118,7 +118,7 @@ def _reach(prediction: Node, enough: float = math.inf) -> tuple[float, float] | 
     if before_views(prediction).call is None:
         return None
     nodes = prediction.ancestry()
-    # A learnt scale may widen the range, and the data may shift it for each example.
+    # A learned scale may widen the range, and the data may shift it for each example.
     if len(nodes) > _MAX_HEAD_NODES or any(x.of_weights for x in nodes):
         return None
     if any(c.is_floating_point() for x in nodes for c in x.constants if c.numel() > 1):
@@ -126,7 +126,7 @@ def _reach(prediction: Node, enough: float = math.inf) -> tuple[float, float] | 
     outputs, bounds = prediction.outputs(), list[float]()
     is_mixed = len(outputs) > 1 or any(x.shape != outputs[0].shape for x in nodes)
     for sign in (_FAR, -_FAR):
-        # A softmax or a normalisation is extreme where one element of a row stands out.
+        # A softmax or a normalization is extreme where one element of a row stands out.
         patterns = [{x: sign * x.noise() ** 9 for x in outputs}]
         if is_mixed:  # A pooled value or a similarity is extreme where all elements agree.
             patterns.append({x: x.filled(sign) for x in outputs})

@@ -70,8 +70,8 @@ def _against_targets(loss: Node, term: Term, batch: object) -> Iterator[Problem]
         if yes <= ideal < other - _CLEARLY * abs(other):
             yield Problem(
                 f"The loss is {yes:.3g} when every output is positive and {ideal:.3g} for the "
-                "right answer, so nothing penalises false positives.",
-                "Add the term for the negative targets, or normalise with `log_softmax`. A hinge "
+                "right answer, so nothing penalizes false positives.",
+                "Add the term for the negative targets, or normalize with `log_softmax`. A hinge "
                 "loss expects labels of -1 and 1.",
                 node,
             )

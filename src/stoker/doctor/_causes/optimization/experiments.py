@@ -113,7 +113,7 @@ def _thaw(patient: TracedPatient, weights: dict[str, Tensor], trials: Trials) ->
     if not trials.wins(outcome, _THAWED_GAIN):
         return None
     if layers := frozen.never_trained(patient, weights):
-        seen = f"The frozen weights of {listed(layers)} still look randomly initialised,"
+        seen = f"The frozen weights of {listed(layers)} still look randomly initialized,"
         seen += " so they were never trained or loaded."
         fix = "Load the pretrained weights and check for missing keys, or do not freeze them."
     else:

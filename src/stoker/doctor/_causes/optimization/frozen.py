@@ -32,7 +32,7 @@ def frozen_weights(patient: TracedPatient) -> dict[str, Tensor]:
 
 
 def never_trained(patient: TracedPatient, frozen: dict[str, Tensor]) -> list[str]:
-    """The frozen layers, if they hold what an initialisation left in them. Else none."""
+    """The frozen layers, if they hold what an initialization left in them. Else none."""
     modules = patient.index.modules_by_name
     layers = {name: modules.get(name) for name in map(owner, frozen)}
     marks = [mark for layer in layers.values() if (mark := _is_as_initialised(layer)) is not None]

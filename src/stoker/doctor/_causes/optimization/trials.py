@@ -133,7 +133,7 @@ class Trials:
 
     def describe(self, own: str, changed: str, outcome: Outcome) -> str:
         """Both results, as a sentence."""
-        origin = "with reinitialised weights" if self.anew else "as it is now"
+        origin = "with reinitialized weights" if self.anew else "as it is now"
         return (
             f"In {self.steps} steps on a copy of the model {origin}, the loss went from "
             f"{self._start:.3g} to {self.control.loss:.3g} {own}, and to {outcome.loss:.3g} "

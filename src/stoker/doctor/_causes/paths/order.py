@@ -134,7 +134,7 @@ def steps_through_features(patient: TracedPatient) -> Finding | None:
     return finding(
         "mixed-axes",
         f"`{name}` takes {steps} steps along the last axis of inputs of shape {tuple(shape)}. "
-        f"Neighbours on that axis are unrelated (correlation {along:.2f}), but those on the axis "
+        f"Neighbors on that axis are unrelated (correlation {along:.2f}), but those on the axis "
         f"that it takes for features are related ({across:.2f}), as steps in time would be.",
         f"Check the `permute` before it against the data's layout. Its `input_size` is probably "
         f"{steps}.",

@@ -35,7 +35,7 @@ def reshape_for_permute(patient: TracedPatient) -> Finding | None:
             "place, but a reshape keeps the order in memory, so values of different positions and "
             "channels are mixed up.",
             "Move the axes with `permute` or `transpose`, and reshape only to split or join "
-            "axes that are neighbours.",
+            "axes that are neighbors.",
             where=place,
         )
     return None

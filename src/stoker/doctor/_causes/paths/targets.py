@@ -20,7 +20,7 @@ _MIN_TARGETS, _MIN_CLASSES, _SURE_MATCH, _FAIR_MATCH, _PADDING_SHARE = 8, 5, 0.9
 
 
 def token_targets(patient: TracedPatient) -> Iterator[Finding]:
-    """A suspicion comes from the trace. The logits' gradient then shows what is really learnt."""
+    """A suspicion comes from the trace. The logits' gradient then shows what is really learned."""
     trace = patient.trace
     if "embedding" not in trace.used_parameters.values() or not _is_suspect(patient):
         return

@@ -50,8 +50,8 @@ def random_validation(patient: TracedPatient) -> Finding | None:
         f"Validation is random: {moved} of {len(x)} examples that were read twice came back with "
         f"other inputs, which differ by {change:.0%} of their spread. So the same weights score "
         "differently each time, and usually worse than they should.",
-        "Give validation its own transform, without random choices. The parts of a `random_split` "
-        "share one data set, and so its transform.",
+        "Give validation its own transform, without random choices. The subsets from "
+        "`random_split` share one dataset, and so its transform.",
     )
 
 
