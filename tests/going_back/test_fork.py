@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import shutil
 import signal
 from contextlib import nullcontext
@@ -602,3 +603,15 @@ def test_keep_every(a):
     assert saved_steps(a) == [4, 8, 12, 15]
     with pytest.raises(ValueError, match="keep_every must be a whole number"):
         Checkpoint(keep_every=0)
+
+
+def test_the_output_tells_a_new_fork_from_a_resume(a, b, capsys):
+    def printed(epochs):
+        loop = build(b, fork=(a, 3))
+        loop.extensions.append(stoker.extensions.Printing())
+        capsys.readouterr()
+        loop.run(epochs)
+        return re.findall("^(Starting the fork|Resumed) at step", capsys.readouterr().out, re.M)
+
+    build(a).run(2)
+    assert (printed(2), printed(3)) == (["Starting the fork"], ["Resumed"])

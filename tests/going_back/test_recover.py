@@ -443,3 +443,14 @@ class TestSetUps:
         assert recoveries(log)[0]["back"] == 34
         assert same_weights(loop.algorithm.model, by_hand(100, skipped_steps(log)))
         assert not {1, 70} & set(Watched.steps())
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_the_output_tells_a_rollback_from_a_resume(has_folder, tmp_path, capsys):
+    loop = build(tmp_path if has_folder else None, ONCE, stoker.extensions.Printing())
+    loop.run(steps=120)
+    out = capsys.readouterr().out
+    assert "Rolled back to the nearest saved state, at step" in out
+    assert "Resumed" not in out
+    loop.run(steps=121)
+    assert "Resumed at step 120" in capsys.readouterr().out

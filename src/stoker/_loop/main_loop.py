@@ -357,6 +357,7 @@ class MainLoop:
         self._recorder.reset(distributed=self._consensus is not None)
         self._step_runner.forget_next_step()
         self._step_runner.note_start()
+        persistence.resumption = "rollback"
         self._dispatcher.call("on_resumption")
         then()
         persistence.is_mid_step = False

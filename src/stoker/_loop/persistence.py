@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from stoker._algorithms.base import Algorithm
 from stoker._checkpoint.checkpointer import Checkpointer
@@ -48,11 +48,13 @@ class Persistence:
         request: the loop calls `save` for it between two steps.
         is_mid_step: the state is not consistent now, so an error must save nothing.
         note_batch: if set, it gets each batch before the extensions do.
+        resumption: what the latest `on_resumption` was called for.
         error_saver: during a run, it has the callbacks that a failed run left unfinished.
     """
 
     place: Path | Address | None = None
     note_batch: Callable[[Any], None] | None = None
+    resumption: Literal["resume", "fork", "rollback"] = "resume"
 
     def __init__(self, parts: LoopParts, rewinder: Rewinder | None = None) -> None:
         self._parts, self._progress = parts, parts.writer.progress
@@ -72,7 +74,7 @@ class Persistence:
         parts = self._parts
         self._algorithm, self._stream, self._flush = algorithm, stream, flush
         self.error_saver = ErrorSaver(algorithm, parts.dispatcher, parts.writer, roll_call)
-        self.is_mid_step = False
+        self.is_mid_step, self.resumption = False, "resume"
         with ExitStack() as release:
             release.callback(self._detach)
             release.enter_context(tracking_settings(self.optimizers))
@@ -186,6 +188,7 @@ class FolderPersistence(Persistence):
         self._resumer.open(self._run_state(), self.objects())
 
     def restore(self) -> bool:
+        self.resumption = "fork" if self._resumer.begins_fork else "resume"
         return self._resumer.restore(self._run_state(), self.objects())
 
     def begin_uploads(self) -> None:

@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from stoker._loop.controls import controls_of
+from stoker._loop.extension import is_watched
 from stoker._loop.triggers import Condition, SimpleExtension, conditions_of
 from stoker._media.base import Media
 from stoker._run.folder import shown
@@ -97,11 +99,20 @@ class Printing(SimpleExtension):
     def _block(self, callback: str) -> list[str]:
         loop, status = self.main_loop, self.main_loop.log.status
         steps, epochs = status["iterations_done"], status["epochs_done"]
+        mark = _MARKS[callback]
         if callback == "on_resumption":
+            kind = "resume" if is_watched(loop) else controls_of(loop).persistence.resumption
+            if kind == "rollback":
+                self._header = ""
+                return [
+                    f"Rolled back to the nearest saved state, at step {steps}. Any good steps "
+                    "after it are repeated."
+                ]
+            mark = "Starting the fork" if kind == "fork" else mark
             self._resumed_at = (steps, self._values())
         elif callback == "after_training" and self._resumed_at == (steps, self._values()):
             return [f"Finished at step {steps}: there was nothing left to do."]
-        heading = f"{_MARKS[callback]} at step {steps}"
+        heading = f"{mark} at step {steps}"
         if epochs:
             heading += f", after {format_count(epochs, 'epoch')}"
         if callback == "before_epoch" and not steps:
