@@ -5,7 +5,6 @@ import os
 import signal
 from typing import Any
 
-from rich.padding import Padding
 from rich.text import Text
 
 from stoker._cli import terminal
@@ -15,6 +14,11 @@ from stoker._text import printable
 
 DEFAULT_STEPS = 256
 _LAST_CHECKUP = 200
+_NO_VALIDATION = (
+    "a validation loss, so the checks that need one were skipped. If the script validates later, "
+    "raise --steps. The doctor sees validation only if the loss is one built-in torch loss with "
+    "mean reduction, and nothing is compiled. Otherwise, use stoker.watch and run.record"
+)
 _ENDINGS = {
     "stopped": "was stopped",
     "finished": "ended",
@@ -38,7 +42,7 @@ def make_report(script: str, state: dict[str, Any]) -> dict[str, Any]:
         more = f"; the checkup at update {_LAST_CHECKUP} needs more" * (steps < _LAST_CHECKUP)
         unseen.append(f"what happens after update {steps} (--steps){more}")
     if steps and not state.get("validated"):
-        unseen.append("a validation loss")
+        unseen.append(_NO_VALIDATION)
     return {
         "script": script,
         "ending": ending,
@@ -79,7 +83,9 @@ def print_report(report: dict[str, Any]) -> None:
             console.print(text(f"  {_short(file)}:{line}: ", "bold") + source, soft_wrap=True)
         body = Text(printable(message, lines=True)).append("\nFix: ", "bold")
         body.append(printable(found["fix"], lines=True))
-        console.print(Padding(body, (0, 0, 0, 2), expand=False))
+        for wrapped in body.wrap(console, max(1, console.width - 2)):
+            wrapped.rstrip()
+            console.print(Text("  " if wrapped else "") + wrapped, soft_wrap=True)
     lines = [f"Not seen: {unseen}." for unseen in report["not_seen"]]
     lines += [f"Restored {_short(path)}, which the script changed." for path in report["restored"]]
     if lines:
