@@ -16,6 +16,7 @@ import toys
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, random_split
 
+from benchmarks.doctor import faults_conventions
 from stoker import examine, fit, seed_everything
 from stoker.evaluation import Classification
 
@@ -169,3 +170,14 @@ def test_all_is_checked_and_nothing_changes(name):
         return algorithm.model
 
     assert toys.same_weights(run(True), run(False))
+
+
+@pytest.mark.parametrize("pad", [0, 37])
+def test_a_pad_may_share_its_frozen_embedding(pad):
+    seed_everything(0)
+    model = faults_conventions.tiny("LlamaForCausalLM", pad_token_id=pad)
+    weight = model.get_input_embeddings().weight.requires_grad_(False)
+    weight[0] = weight[1]
+    run = faults_conventions.language_model(model, *faults_conventions.texts())
+    codes = [found.code for found in examine(run.algorithm, run.train).findings]
+    assert ("frozen-new-weights" in codes) == (pad != 0)

@@ -499,3 +499,28 @@ def test_layers_that_are_called_one_by_one_on_time_first_text_mix_no_examples():
             optimizer.step()
             run.step(loss)
     assert run.log.findings == []
+
+
+@pytest.mark.parametrize("key", ["valid/loss", "val_loss"])
+def test_a_score_of_stale_weights_is_found_under_either_key(key):
+    torch.manual_seed(0)
+    valid, loader = (DataLoader(each, 32, shuffle=True) for each in splits(None))
+    model = nn.Linear(8, 3)
+    stale, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters(), 0.05)
+    with torch.no_grad():
+        score = plain(stale, *valid.dataset.tensors)
+    with stoker.watch(model, optimizer, quiet=True) as run:
+        for _ in range(8):
+            model.train()
+            for batch in loader:
+                optimizer.zero_grad()
+                (loss := plain(model, *batch)).backward()
+                optimizer.step()
+                run.step(loss)
+            model.eval()
+            with torch.no_grad():
+                for batch in valid:
+                    plain(model, *batch)
+            run.record({key: score})
+            run.end_epoch()
+    assert "stale-weights" in codes(run.log)

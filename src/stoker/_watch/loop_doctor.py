@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ from stoker._watch.recording.algorithm import RecordedStep
 from stoker._watch.recording.learner import StepLearner
 from stoker._watch.recording.linking import Recording
 from stoker.doctor._catalog import UNCHECKED
+from stoker.doctor._evidence import VALID_KEYS
 from stoker.doctor._monitor import RunMonitor
 from stoker.doctor._nonfinite import explain
 from stoker.doctor._report import Report
@@ -27,11 +27,11 @@ from stoker.doctor._reporter import Wording
 from stoker.doctor._subject import Run, Subject
 from stoker.extensions import Doctor
 
-_SCORE_KEY = re.compile(r"(val|valid|validation|eval|dev|test)[/_]loss")
 # Another of the loop's losses may do what the recorded one leaves undone.
 _ABOUT_ALL_LOSSES = ("no-gradient", "not-optimized", "degenerate-loss", "detached-term")
 _THE_MODEL = "the model, the loss and the data"
 _ROWS_AT_ONCE = 10_000
+_SCORE_KEYS = frozenset(VALID_KEYS)
 _UNDER_WATCH = Wording(
     f"To hide this, give `watch` `extensions=[Doctor(ignore=[{UNCHECKED!r}])]`.",
     "The loss is {loss}.",
@@ -133,7 +133,7 @@ class LoopDoctor(Doctor):
 
     def on_row(self, step: int, row: dict[str, Any]) -> None:
         for key in row:
-            if key[-4:] == "loss" and key not in self._score_keys and _SCORE_KEY.fullmatch(key):
+            if key in _SCORE_KEYS and key not in self._score_keys:
                 self._score_keys.append(key)
         self._last_row = step
         super().on_row(step, row)

@@ -14,7 +14,7 @@ from stoker.doctor import _initial_weights as initial_weights
 from stoker.doctor import _kept_batches as kept_batches
 from stoker.doctor._catalog import UNCHECKED
 from stoker.doctor._checks import periodic
-from stoker.doctor._evidence import Evidence, Occasion
+from stoker.doctor._evidence import VALID_KEYS, Evidence, Occasion
 from stoker.doctor._examine import folded, run_checks
 from stoker.doctor._investigation import investigate
 from stoker.doctor._model_index import ModelIndex
@@ -173,12 +173,14 @@ class Checkups:
 
     def _evidence(self, occasion: Occasion, is_last: bool) -> Evidence:
         notes = self._notes
+        known = {*self._subject.score_keys, *notes.scores}
         return Evidence(
             occasion,
             self._progress.step,
             is_last,
             notes.curve,
             notes.scores,
+            next((key for key in VALID_KEYS if key in known), VALID_KEYS[0]),
             notes.rates,
             notes.initial,
             notes.kept,

@@ -16,6 +16,13 @@ FORWARD, BACKWARD, DRY_RUN, READ = 1.0, 2.5, 5.0, 0.3
 BUDGET = 280.0  # The promise is 300. The rest is for setting sandboxes up.
 _MAX_BYTES, _MIN_BATCHES = 2**29, 6  # A fork needs some batches to train on, and some to score.
 
+# The names that scripts give their validation loss. Of several, the earliest here is the main one.
+VALID_KEYS = tuple(
+    f"{name}{separator}loss"
+    for name in ("valid", "val", "validation", "eval", "dev", "test")
+    for separator in "/_"
+)
+
 Occasion = Literal["checkup", "score", "end"]
 
 
@@ -46,6 +53,7 @@ class Evidence:
         is_last: the run ends at this step.
         scores: for each validation key, the step, its loss, its accuracy or NaN, and the
             training loss.
+        valid_key: the key in `scores` that belongs to the patient's validation data.
         kept: the latest real batches, if the training data cannot be read on the side.
         budget: what this symptom's experiments may still spend.
         results: what they have measured, for those that come after them.
@@ -58,6 +66,7 @@ class Evidence:
     is_last: bool
     curve: LossCurve
     scores: dict[str, list[Score]]
+    valid_key: str
     rates: Rates
     initial: Moments
     kept: list[Any]

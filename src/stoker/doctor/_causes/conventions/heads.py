@@ -145,9 +145,9 @@ def _frozen_tokens(patient: TracedPatient, model: LibraryModel) -> Finding | Non
         return None
     # Added tokens have the highest ids, and a pad needs no meaning.
     ids = ids.unique()[-_SAMPLED_ROWS:]
-    ids = ids[
-        (ids != (model.setting("pad_token_id") or -1)) & (ids >= 0) & (ids < len(layer.weight))
-    ]
+    ids = ids[(ids >= 0) & (ids < len(layer.weight))]
+    if (pad := model.setting("pad_token_id")) is not None:
+        ids = ids[ids != pad]
     rows: Tensor = layer.weight.detach()[ids].float()
     if len(rows) < _MIN_LABELS:
         return None

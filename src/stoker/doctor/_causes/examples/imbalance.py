@@ -96,7 +96,7 @@ def _mean_recall(predicted: Tensor, labels: Tensor) -> float:
 
 def _is_stuck(evidence: Evidence) -> bool:
     """Validation's examples stay the same, so its scores show a slow fall that batches hide."""
-    scores = evidence.scores.get("valid/loss", [])
+    scores = evidence.scores.get(evidence.valid_key, [])
     if not (earlier := [loss for step, loss, _, _ in scores if step <= evidence.step / 2]):
         return evidence.curve.is_flat()
     return scores[-1][1] > (1 - _STILL_FALLING) * earlier[-1] and len(scores) > len(earlier)

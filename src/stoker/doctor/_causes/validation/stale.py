@@ -17,7 +17,7 @@ def still_scores(patient: TracedPatient, evidence: Evidence) -> str | None:
     for key, scores in evidence.scores.items():
         losses = [score[1] for score in scores]
         # Any other set may be from another distribution on purpose.
-        if key != "valid/loss" and not key.startswith(("ema", "swa")):
+        if key != evidence.valid_key and not key.startswith(("ema", "swa")):
             continue
         step, latest, _, then = scores[-1]
         is_recent = evidence.is_last and step > _RECENT * evidence.step

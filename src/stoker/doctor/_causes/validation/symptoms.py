@@ -10,7 +10,7 @@ _MIN_FALL, _GAP_OF_FALL, _GAP_OF_LOSS, _FAR_BELOW = 0.1, 0.2, 0.25, 0.2
 
 def latest_score(patient: TracedPatient, evidence: Evidence) -> tuple[float, float] | None:
     """The newest validation loss, and the training loss at that time."""
-    scores, recent = evidence.scores.get("valid/loss"), passes.recent_loss(evidence)
+    scores, recent = evidence.scores.get(evidence.valid_key), passes.recent_loss(evidence)
     if scores and scores[-1][0] == evidence.step:
         return scores[-1][1], min(scores[-1][3], recent)  # An epoch's mean lags behind its end.
     # The last row may still be open, and in a run of one epoch it holds the only score.
@@ -33,7 +33,7 @@ def is_below_zero(
 
 def validation_gap(patient: TracedPatient, evidence: Evidence) -> str | None:
     """A model that merely overfits has once done well, so only the best score counts."""
-    scores, start = evidence.scores.get("valid/loss", []), evidence.curve.start
+    scores, start = evidence.scores.get(evidence.valid_key, []), evidence.curve.start
     if start is None or patient.valid is None or patient.index.is_adversarial:
         return None
     if not (score := latest_score(patient, evidence)):
