@@ -78,7 +78,7 @@ def outcome(folder):
         "weights": {name: tensor.numpy().tobytes() for name, tensor in weights.items()},
         "status": [run.status[name] for name in ("state", "iterations_done", "epochs_done")],
         "epoch ends": reader_of(run).epoch_ends(),
-        "findings": run.findings,
+        "findings": [found for found in run.findings if found.code != "data-starved"],
         **{key: [part.tobytes() for part in run.series(key)] for key in keys},
     }
 

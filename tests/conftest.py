@@ -73,6 +73,13 @@ def pytest_runtest_setup():
     gc.collect(1)  # The last test's garbage may hold a loader's workers.
 
 
+@pytest.fixture(scope="session", autouse=True)
+def untimed_findings():
+    import untimed  # It imports Stoker, which must come after the choice of the device.
+
+    untimed.never_find_data_starved()
+
+
 @pytest.fixture
 def accelerator(request):
     """The GPU, or the stand-in for one."""

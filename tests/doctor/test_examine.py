@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 import toys
+import untimed
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -158,7 +159,8 @@ def test_a_nan_is_reported_under_each_policy(policy):
     assert not algorithm._own_updater.nonfinite_hooks
 
 
-def test_waiting_counts_only_when_it_is_long_and_most_of_the_time():
+def test_waiting_counts_only_when_it_is_long_and_most_of_the_time(monkeypatch):
+    monkeypatch.setattr(periodic, "_MIN_WAIT_SECONDS", untimed.REAL_WAIT)
     assert "30 ms" in periodic.data_starved(100, 3.0, 0.1).message
     assert periodic.data_starved(1000, 3.0, 0.1) is None
     assert periodic.data_starved(100, 3.0, 10.0) is None

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+import untimed
 from processes import jobs, scenarios
 
 
@@ -21,4 +22,5 @@ def main(folder, *names):
 
 
 if __name__ == "__main__":
+    untimed.never_find_data_starved()
     main(*sys.argv[1:])

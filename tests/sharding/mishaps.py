@@ -8,6 +8,7 @@ from unittest import mock
 
 import fsspec
 import torch
+import untimed
 from sharding import jobs
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -245,4 +246,5 @@ def main():
 
 
 if __name__ == "__main__":
+    untimed.never_find_data_starved()
     main()

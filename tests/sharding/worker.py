@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import untimed
 from sharding import jobs
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -249,4 +250,5 @@ def main(scenarios):
 
 
 if __name__ == "__main__":
+    untimed.never_find_data_starved()
     main(sys.argv[2:])
