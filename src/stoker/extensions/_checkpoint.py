@@ -133,7 +133,7 @@ class Checkpoint(SimpleExtension):
             self._spacing.note(progress)
         # This checks that a save is possible now. A subclass of the loop may have a helper of its
         # own under this name.
-        MainLoop.save_checkpoint(self.main_loop)
+        MainLoop.save_checkpoint(self.main_loop, self.keep)
         persistence = controls_of(self.main_loop).persistence
         persistence.request_save(self.keep, described)
         persistence.save()

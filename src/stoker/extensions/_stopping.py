@@ -121,7 +121,7 @@ class EarlyStopping(TrackTheBest):
             self._best_weights = state["weights"] and self._kept(state["weights"])
 
     def _kept(self, weights: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Of weights that were saved whole, a rank of a sharded run keeps only its shards."""
+        # Of weights that were saved whole, a rank of a sharded run keeps only its shards.
         live = [plain_state_dict(model) if has_shards([model]) else {} for model in self._models()]
         return [
             on_host({name: laid_out_like(x, own.get(name)) for name, x in state.items()})

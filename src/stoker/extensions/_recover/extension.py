@@ -172,7 +172,7 @@ class Recover(TrainingExtension):
         self._updaters, self._raising, self._optimizer = [], [], None
 
     def state_dict(self) -> dict[str, Any]:
-        """The plan is in the history instead, because it must outlive the way back."""
+        # The plan is in the history instead, because it must outlive a rollback.
         return {
             "detector": asdict(self._detector),
             "earliest": self._earliest,
