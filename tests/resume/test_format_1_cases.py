@@ -131,6 +131,12 @@ def without_timings(checkpoint):
     return checkpoint
 
 
+def without_wording(results):
+    """A finding that is made after the resume is in today's words."""
+    findings = [one | {"message": None, "fix": None} for one in results["findings"]]
+    return results | {"findings": findings}
+
+
 def test_it_opens_whole(name, tmp_path):
     run_dir = copy_of(name, tmp_path) / "run"
     before = files_in(run_dir)
@@ -156,16 +162,17 @@ def test_it_resumes_to_the_stored_results(name, resumed):
             np.testing.assert_allclose(own[key], values, err_msg=key, **close)
 
     def exact_part(results):
-        """Messages and best scores hold rounded numbers."""
-        findings = [one | {"message": None} for one in results["findings"]]
-        return {"findings": findings, "status": results["status"] | {"best_scores": None}}
+        """Best scores hold rounded numbers."""
+        status = results["status"] | {"best_scores": None}
+        return {"findings": without_wording(results)["findings"], "status": status}
 
     assert differences(exact_part(expected), exact_part(found)) == []
 
 
 def test_it_resumes_bit_for_bit_as_under_the_released_code(name, released, resumed):
     expected = json.loads((released / name / "results.json").read_text())
-    assert differences(expected, cases.results(resumed(name))) == []
+    found = cases.results(resumed(name))
+    assert differences(without_wording(expected), without_wording(found)) == []
 
 
 def test_its_last_checkpoint_holds_all_that_the_released_code_saves(name, released, resumed):
