@@ -2,12 +2,13 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 from toys import descent, loader, same_weights
 
-from stoker import fit, make_loop
+from stoker import fit, make_loop, replay
 from stoker.extensions import (
     EMA,
     ActivationMonitor,
@@ -97,3 +98,24 @@ def test_a_kept_extension_still_reads_its_run(no_collector):
     assert extension.main_loop.algorithm.optimizer is extension.optimizer
     with pytest.raises(RuntimeError, match="keep it: loop = make_loop"):
         extension.main_loop.run(2)
+
+
+class Failing(TrainingExtension):
+    def after_epoch(self):
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("kind", ["error", "fork", "replay"])
+def test_an_error_a_fork_and_a_replay_free_the_model(kind, tmp_path, no_collector):
+    options = {"run_dir": tmp_path / "a", "doctor": False, "progress": False}
+    if kind == "fork":
+        fit(descent(), loader(), epochs=1, **options)
+        options |= {"run_dir": tmp_path / "b", "fork": (tmp_path / "a", 3)}
+    loop = make_loop(descent(), loader(), extensions=[Failing()] * (kind == "error"), **options)
+    with pytest.raises(ZeroDivisionError) if kind == "error" else nullcontext():
+        loop.run(1)
+    if kind == "replay":
+        replay(loop, 3)
+    alive = watch(loop.algorithm)
+    del loop
+    assert alive() == []

@@ -14,7 +14,7 @@ from stoker._checkpoint.store import Snapshot
 from stoker._errors import ResumeError, StokerError
 from stoker._forking import recorded
 from stoker._forking.plan import LOSS, Plan
-from stoker._loop.extension import TrainingExtension, by_name
+from stoker._loop.extension import CALLBACKS, TrainingExtension, by_name
 from stoker._loop.main_loop import MainLoop
 from stoker._loop.persistence import FolderPersistence, Persistence
 from stoker._loop.state import LoopParts
@@ -43,6 +43,11 @@ class _Hooks(TrainingExtension):
         super().__init__()
         place = {"stage": "measure", "leads_stage": True} if is_first else {"stage": "show"}
         vars(self).update(place, **callbacks, uses_rng=False)
+
+    def close(self) -> None:
+        """The callbacks are the loop's methods, and a cycle would keep the model in memory."""
+        for name in CALLBACKS:
+            vars(self).pop(name, None)
 
 
 class _PlannedResumer(Resumer):

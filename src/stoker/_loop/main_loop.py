@@ -152,6 +152,7 @@ class MainLoop:
             except BaseException as error:
                 if (to_raise := self._fail(error)) is not error:
                     raise to_raise from error
+                del to_raise  # This frame is in its traceback, and that cycle would keep the model.
                 raise
             self._persistence.wait_for_uploads(must_succeed=True)
         self._signals.raise_if_received()
