@@ -26,7 +26,7 @@ class Wording(NamedTuple):
     """
 
     how_to_hide: str = f"To hide this, pass `Doctor(ignore=[{UNCHECKED!r}])`."
-    nan_message: str = "The loss is {loss}, and the optimizer step was applied anyway."
+    nan_message: str = "The loss is {loss}, and Stoker did not undo that step."
     nan_fix: str = (
         "Train with a `GradientDescent` and `on_nonfinite='raise'`, which finds the cause."
     )
