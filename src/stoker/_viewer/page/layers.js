@@ -126,7 +126,7 @@ async function layersFigure(card) {
     { ...common, ...colors, colorbar, z: paint((cell) => (isNumber(cell) ? z(cell) : null)) },
   ];
   const specials = [
-    ["NaN", "nan", "not finite"],
+    ["NaN", "nan", "NaN or inf"],
     ...(hasNoZero ? [[0, "zero", "zero"]] : []),
   ].filter(([value]) => cells.some((row) => row.includes(value)));
   for (const [value, color] of specials) {
@@ -162,7 +162,7 @@ async function layersFigure(card) {
   const margin = { l: 18 + 6.2 * longest, r: 58, t: 6, b: 28 };
 
   const describe = (row, column) => {
-    const value = cells[row][column] === "NaN" ? "not finite" : formatNumber(cells[row][column]);
+    const value = cells[row][column] === "NaN" ? "NaN or inf" : formatNumber(cells[row][column]);
     return [
       make("div", {}, make("b", {}, layers[row]), make("span.muted", {}, ` ${types[row]}`)),
       make("div", {}, `${value || "not measured"} at step ${count(steps[column])}`),

@@ -28,7 +28,7 @@ function bandReading({ item, band, isSmoothed }, x, perPixel) {
   const size = plural(item.runs.length, "run");
   return {
     value: point.mean,
-    text: point.n ? mean : "not finite",
+    text: point.n ? mean : "NaN or inf",
     width: point.n > 1 && width,
     aside: `${point.n < item.runs.length ? `${point.n} of ` : ""}${size}`,
     place: `${describeX(point.x)}${isSmoothed ? ", smoothed" : ""}`,

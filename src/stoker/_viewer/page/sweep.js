@@ -166,7 +166,7 @@ function sweepFigure(card) {
   };
   fill(card.note, [
     `A dot is one of ${runs.length} listed runs, and a bar their mean.`,
-    !values.every(isNumber) && " ✕ is not finite.",
+    !values.every(isNumber) && " ✕ is NaN or inf.",
     values.some(isTooHigh) && " ▲ is off the scale.",
     varied.length > settings.length &&
       ` These are ${settings.length} of ${varied.length} settings.`,
