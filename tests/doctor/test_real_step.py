@@ -139,6 +139,10 @@ def test_a_failing_measurement_changes_no_step(monkeypatch):
     assert toys.same_weights(*(weights_after(toys.descent, doctor) for doctor in (True, False)))
 
 
+def names_in(node):
+    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+
+
 @pytest.mark.parametrize("module", [F, torch.functional, inspect.getmodule(torch.Tensor.norm)])
 def test_no_other_function_loses_an_argument_under_a_function_mode(module):
     losing = set()
@@ -147,6 +151,11 @@ def test_no_other_function_loses_an_argument_under_a_function_mode(module):
             given = {one.arg for one in function.args.args + function.args.kwonlyargs}
             for call in ast.walk(function):
                 if isinstance(call, ast.Call) and ast.unparse(call.func) == "handle_torch_function":
-                    passed = {name.id for name in ast.walk(call) if isinstance(name, ast.Name)}
+                    passed = names_in(call)
+                    # An argument may be passed on in a dict of keywords that is built first.
+                    unpacked = {ast.unparse(one.value) for one in call.keywords if not one.arg}
+                    for node in ast.walk(function):
+                        if isinstance(node, ast.Assign) and names_in(node.targets[0]) & unpacked:
+                            passed |= names_in(node.value)
                     losing |= {function.name} if given - passed else set()
     assert losing <= CHANGED_BY_FUNCTION_MODES.keys()

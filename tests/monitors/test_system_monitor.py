@@ -52,7 +52,8 @@ def test_workers_count_also_once_they_have_ended_and_shared_pages_count_once():
         return sum(os.times()[:4])
 
     monitor = SystemMonitor(before_training=True, after_n_batches=2, after_n_epochs=2)
-    data, before = DataLoader(Heavy(), num_workers=1), cpu_seconds()
+    # From Python 3.14 on, workers come from a fork server, whose children `os.times` misses.
+    data, before = DataLoader(Heavy(), num_workers=1, multiprocessing_context="fork"), cpu_seconds()
     log = MainLoop(toys.Echo(), data, [monitor]).run(2)
     spent, rates = cpu_seconds() - before, toys.points(log, "system/steps_per_second")
     shares = toys.points(log, "system/cpu_percent")
