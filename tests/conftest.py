@@ -47,6 +47,10 @@ def pytest_configure(config):
         if not backend.COMPILER:
             raise pytest.UsageError("The stand-in accelerator needs a C++ compiler.")
         config.pluginmanager.register(plugin.OnStandIn(config), "stand-in")
+    else:
+        # The first backward pass starts a thread for each device, and then no fork can run one.
+        # A CUDA build makes up a device once it has traced a graph, so that pass comes first.
+        torch.ones((), requires_grad=True).backward()
 
 
 def pytest_collection_modifyitems(config, items):
