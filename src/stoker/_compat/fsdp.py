@@ -1,11 +1,13 @@
 """What FSDP2 keeps to itself: each module's mesh, options and gathered parameters."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from stoker._compat import require
@@ -73,6 +75,25 @@ def _unit(group: Any) -> Unit:
         lambda: [getattr(slot, "_unsharded_param", None) for slot in slots],
         group._init_mp_dtypes,
     )
+
+
+def reduce_unused_parameters(module: Any) -> None:
+    """Have a parameter that this rank has not used take part in the reduction, with zeros."""
+    if hasattr(module, "set_reduce_scatter_unused_params"):
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    for group in _groups(module):  # Torch 2.11 has no such switch.
+        group.post_backward = functools.partial(_reduce_with_zeros, group)
+
+
+def _reduce_with_zeros(group: Any, *_: Any) -> None:
+    for slot in group.fsdp_params if group.reduce_grads else ():
+        gathered = getattr(slot, "_unsharded_param", None)
+        if gathered is None or not gathered.requires_grad:
+            continue
+        if gathered.grad is None and slot.unsharded_accumulated_grad is None:
+            gathered.grad = torch.zeros_like(gathered)
+    type(group).post_backward(group)
 
 
 def own_class(module: nn.Module) -> type:

@@ -71,11 +71,11 @@ class GatheredWeights:
             )
         return [p in self._used if p in self._writes else p.grad is not None for p in trainable]
 
-    def require_reduced(self, users: Mapping[Tensor, float], *, reduces_unused: bool) -> None:
+    def require_reduced(self, users: Mapping[Tensor, float]) -> None:
         """`users` counts the ranks that have used each parameter."""
         for unit in self._units:
             missed = [p for p in unit.parameters if users.get(p) and p not in self._used]
-            if missed and (self._used.isdisjoint(unit.parameters) or not reduces_unused):
+            if missed and self._used.isdisjoint(unit.parameters):
                 raise InvalidStateError(
                     f"Other ranks have used parameters of a {_name(unit)} that this one has not, "
                     "so FSDP2 has mixed up their messages. All ranks must run the same sharded "

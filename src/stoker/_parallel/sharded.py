@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from stoker._compat.fsdp import is_fsdp, own_class, units_of
+from stoker._compat.fsdp import is_fsdp, own_class, reduce_unused_parameters, units_of
 from stoker._compat.modules import is_batch_norm
 from stoker._compat.tensors import is_sharded
 from stoker._errors import InvalidStateError, InvalidValueError
@@ -58,7 +58,7 @@ class Sharded(Parallelism):
         self._order = passes.BlockOrder(self._fsdp_modules)
         self._weight = self._total = 0.0
         self._has_stand_ins = self._has_compared_peers = False
-        self._reduces_unused: bool | None = None
+        self._reduces_unused = False
 
     def prepare(self, modules: Sequence[nn.Module]) -> None:
         tensors = parameters_and_buffers(modules)
@@ -103,15 +103,11 @@ class Sharded(Parallelism):
         mesh.require_all_ranks()
         self._trainable = [parameter for parameter in parameters if parameter.requires_grad]
         self._gathered.begin_step()
-        if self._reduces_unused is None:
+        if not self._reduces_unused:
             # Ranks may use different experts, and must still send FSDP2's messages in one form.
-            switches = [
-                getattr(module, "set_reduce_scatter_unused_params", None)
-                for module in self._fsdp_modules
-            ]
-            self._reduces_unused = all(switches)
-            for switch in filter(None, switches):
-                switch(True, recurse=False)
+            for module in self._fsdp_modules:
+                reduce_unused_parameters(module)
+            self._reduces_unused = True
 
     def schedule(self, batches: list[Any], weights: list[float], is_padding: bool) -> list[Pass]:
         """This rank's passes: as many as any other's, or none if the whole batch weighs nothing.
@@ -198,7 +194,7 @@ class Sharded(Parallelism):
 
     def _settle_unused(self, users: dict[Tensor, float]) -> None:
         """A parameter that no rank has used gets no gradient, and so no decay, as on one rank."""
-        self._gathered.require_reduced(users, reduces_unused=bool(self._reduces_unused))
+        self._gathered.require_reduced(users)
         for parameter, count in users.items():
             if not count:
                 parameter.grad = None
