@@ -153,7 +153,7 @@ def test_keys_in_the_address_are_used_and_a_missing_bucket_is_not_made(s3, serve
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     train(s3.replace("://", f"://{KEY}:{SECRET}@"), 1)
     contents = server.client.cat(server.client.find(s3))
-    assert len(contents) == 6
+    assert len(contents) == 7
     assert not any(SECRET.encode() in data for data in contents.values())
     with pytest.raises(stoker.RunFolderError, match=f"{s3} failed .PermissionError") as error:
         train(s3.replace("://", f"://{KEY}:hunter2@"))

@@ -31,6 +31,8 @@ def add_table(file: Path, place: Sequence[str], columns: dict[str, Any]) -> str:
     with _locked(file), replacing(file) as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", tables.NaturalNameWarning)
         warnings.simplefilter("ignore", pandas.errors.PerformanceWarning)
+        # pandas pickles some of what it writes, and the caller can do nothing about that.
+        warnings.filterwarnings("ignore", "serializing objects with pickle")
         if file.exists() and file.stat().st_size:
             shutil.copyfile(file, scratch)
         try:
