@@ -152,8 +152,10 @@ def test_no_other_function_loses_an_argument_under_a_function_mode(module):
             for call in ast.walk(function):
                 if isinstance(call, ast.Call) and ast.unparse(call.func) == "handle_torch_function":
                     passed = names_in(call)
-                    # An argument may be passed on in a dict of keywords that is built first.
-                    unpacked = {ast.unparse(one.value) for one in call.keywords if not one.arg}
+                    # An argument may be passed on in a tuple or a dict that is built first.
+                    packs = [one for one in call.args if isinstance(one, ast.Starred)]
+                    packs += [one for one in call.keywords if not one.arg]
+                    unpacked = {ast.unparse(one.value) for one in packs}
                     for node in ast.walk(function):
                         if isinstance(node, ast.Assign) and names_in(node.targets[0]) & unpacked:
                             passed |= names_in(node.value)
