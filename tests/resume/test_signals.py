@@ -219,3 +219,44 @@ def test_a_whole_interpreter_exits_with_143_and_without_a_traceback(tmp_path):
     ended = subprocess.run(command, start_new_session=True, capture_output=True, text=True)
     assert (ended.returncode, "Traceback" in ended.stderr) == (143, False)
     assert os.listdir(tmp_path / "checkpoints") == ["step-00000001"]
+
+
+FORK_SERVER_SCRIPT = """
+import multiprocessing, os, signal, sys, time, torch, stoker
+from stoker.evaluation import Regression
+model = torch.nn.Linear(1, 1)
+data = torch.utils.data.TensorDataset(torch.ones(9, 1), torch.ones(9, 1))
+context = multiprocessing.get_context("forkserver")
+loader = torch.utils.data.DataLoader(data, num_workers=1, multiprocessing_context=context)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+algorithm = stoker.GradientDescent(stoker.Pipeline(model, Regression()), optimizer)
+loop = stoker.MainLoop(algorithm, loader, [stoker.extensions.Checkpoint()], run_dir=sys.argv[1])
+context.set_forkserver_preload(["stoker._data.workers"])
+
+for number in (signal.SIGTERM, signal.SIGHUP):
+    hook = model.weight.register_hook(lambda _: os.killpg(0, number) or time.sleep(0.2))
+    try:
+        loop.run()
+    except SystemExit as stop:
+        print(stop.code, loop.progress.step, flush=True)
+    hook.remove()
+
+context.set_forkserver_preload([])
+(own := context.Process(target=time.sleep, args=[60])).start()
+own.terminate()
+own.join()
+print(own.exitcode, flush=True)
+
+model.weight.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+loop.run()
+"""
+
+
+def test_a_fork_servers_workers_survive_signals_but_not_their_trainer(tmp_path):
+    """The output ends only when no process is left to write to it."""
+    command = [sys.executable, "-c", FORK_SERVER_SCRIPT, tmp_path]
+    options = {"start_new_session": True, "capture_output": True, "text": True, "timeout": 100}
+    ended = subprocess.run(command, **options)
+    results = [line for line in ended.stdout.splitlines() if line[:1] in "-1"]
+    assert (ended.returncode, results) == (-9, ["143 1", "129 2", "-15"]), ended.stderr
+    assert "Traceback" not in ended.stderr

@@ -2,14 +2,17 @@
 
 import dataclasses
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from stoker._compat.fork_server import separate_fork_server
 from stoker._compat.loaders import shut_down_workers
 from stoker._data.fetching import plain_fetcher
 from stoker._data.source import set_dataset_epoch
@@ -36,21 +39,30 @@ class _ShieldedStart:
     """A `worker_init_fn`. A signal to the process group must not kill workers in mid-step."""
 
     steps: list[Callable[[int], None]]
-    is_forked: bool
+    start_method: str
 
     def __call__(self, worker_id: int) -> None:
         for number in STOP_SIGNALS:
             # A forked worker has its parent's handlers, which may be the user's own.
-            if number in ALWAYS_CAUGHT or not self.is_forked:
+            if number in ALWAYS_CAUGHT or self.start_method != "fork":
                 signal.signal(number, lambda *_: None)  # Subprocesses would inherit SIG_IGN.
         if hasattr(signal, "pthread_sigmask"):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        if self.start_method == "forkserver":
+            threading.Thread(target=_exit_with_trainer, daemon=True).start()
         guard_output()
         info: Any = get_worker_info()
         if isinstance(info.dataset, SeededBatches):
             object.__setattr__(info, "dataset", info.dataset.dataset)
         for step in self.steps:
             step(worker_id)
+
+
+def _exit_with_trainer() -> None:
+    """Torch watches the parent process, but that is the server, which waits for its children."""
+    if trainer := multiprocessing.parent_process():
+        trainer.join()
+        os._exit(0)
 
 
 def shielded_iter(data: Any, prepare: Callable[[int], None] | None = None) -> Iterator[Any]:
@@ -60,7 +72,7 @@ def shielded_iter(data: Any, prepare: Callable[[int], None] | None = None) -> It
     user_init = data.worker_init_fn
     method = (data.multiprocessing_context or multiprocessing).get_start_method()
     steps = [step for step in (user_init, prepare) if step]
-    data.worker_init_fn = _ShieldedStart(steps, is_forked=method == "fork")
+    data.worker_init_fn = _ShieldedStart(steps, method)
     try:
         with _signals_held(method):
             return iter(data)
@@ -71,18 +83,19 @@ def shielded_iter(data: Any, prepare: Callable[[int], None] | None = None) -> It
 @contextmanager
 def _signals_held(method: str) -> Iterator[None]:
     """Workers start with the signals blocked: a spawned one takes seconds to get ready."""
-    # A fork server would pass the block on to all its later children.
-    if method == "forkserver" or not hasattr(signal, "pthread_sigmask"):
+    if not hasattr(signal, "pthread_sigmask"):
         yield
         return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        if method == "spawn":
+        if method != "fork":
             from multiprocessing import resource_tracker
 
             resource_tracker.ensure_running()  # It inherits the block, and lifts a part of it here.
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        yield
+        # A fork server keeps the block, and so survives. The user's own children must not get it.
+        with separate_fork_server() if method == "forkserver" else nullcontext():
+            yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
