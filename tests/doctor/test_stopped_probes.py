@@ -3,6 +3,7 @@
 import builtins
 import multiprocessing
 import os
+import shutil
 import threading
 from contextlib import ExitStack
 
@@ -144,6 +145,32 @@ def test_probes_of_two_threads_may_end_in_any_order():
         torch.ones(1)
     )
     assert len(graphs) == 1
+
+
+def test_another_thread_may_be_deleting_a_folder_when_a_probe_begins(tmp_path, monkeypatch):
+    """Uploads and background saves do. From Python 3.12, `rmtree` compares functions of `os`."""
+
+    def scan_during_the_probe(folder):
+        is_inside.set()
+        is_probing.wait(60)
+        return scandir(folder)
+
+    (tmp_path / "old/inner").mkdir(parents=True)
+    scandir, is_inside, is_probing = os.scandir, threading.Event(), threading.Event()
+    monkeypatch.setattr(os, "scandir", scan_during_the_probe)
+    (thread := threading.Thread(target=shutil.rmtree, args=[tmp_path / "old"])).start()
+    is_inside.wait(60)
+    with Sandbox().run():
+        is_probing.set()
+        thread.join()
+    assert not (tmp_path / "old").exists()
+
+
+@pytest.mark.parametrize("delete", [lambda x: shutil.rmtree(x), lambda x: x.rmdir()])
+def test_a_probe_deletes_no_folder(delete, tmp_path):
+    with pytest.raises(UncheckableError, match="deletes a folder"), Sandbox().run():
+        delete(tmp_path)
+    assert tmp_path.exists()
 
 
 def test_a_table_with_tensors_as_keys_gets_its_entries_and_their_order_back():

@@ -7,6 +7,7 @@ import inspect
 import io
 import logging
 import os
+import shutil
 import socket
 import sqlite3
 import subprocess
@@ -16,6 +17,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -151,7 +153,10 @@ _WRITES: list[tuple[Any, str, Callable[..., Any]]] = [
     (os, "open", _describe_os_open),
     (torch, "save", _describe_save),
     *((os, name, _always("moves a file")) for name in ("rename", "replace")),
-    *((os, name, _always("deletes a file")) for name in ("remove", "unlink", "rmdir")),
+    *((os, name, _always("deletes a file")) for name in ("remove", "unlink")),
+    # From Python 3.12, `rmtree` fails in any thread if `os.rmdir` is replaced while it runs.
+    (shutil, "rmtree", _always("deletes a folder")),
+    (Path, "rmdir", _always("deletes a folder")),
     *((os, name, _always("links a file")) for name in ("link", "symlink")),
     (os, "mkdir", _describe_mkdir),
     (os, "chdir", _always("changes the working directory")),
