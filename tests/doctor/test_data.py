@@ -87,6 +87,14 @@ def test_peeking_follows_a_samplers_weights():
     )
 
 
+@pytest.mark.parametrize("spoilt", ["inputs", "targets"])
+def test_outliers_do_not_fool_the_probe(spoilt):
+    torch.manual_seed(0)
+    batch = {"inputs": (x := torch.randn(200, 5)), "targets": x[:, :2].sum(1)}
+    batch[spoilt][[7, 90]] = -9999
+    assert predictability(Roles(0, 1, None), [tuple(batch.values())]).correlation > 0.7
+
+
 def test_copies_of_an_example_do_not_fool_the_probe():
     torch.manual_seed(0)
     x, noise = torch.randn(200, 5), torch.randint(2, (200,))

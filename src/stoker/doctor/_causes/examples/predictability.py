@@ -14,6 +14,7 @@ from stoker.doctor._sampling import tensors_of
 EXAMPLES = 512
 _MIN_EXAMPLES, _MIN_OUTSIDE_MAJORITY = 100, 30
 _SIDE, _MAX_FEATURES, _BUCKETS, _NEIGHBOURS = 16, 1024, 509, 4
+_ROWS_PER_OUTLIER = 25
 _BY_CHANCE, _BEYOND_DOUBT = 2.5, 5.0  # These are standard errors.
 
 
@@ -86,9 +87,18 @@ def _agreement(guess: Tensor, y: Tensor) -> tuple[float, float]:
 
 
 def _standardised(x: Tensor) -> Tensor:
-    x = x.nan_to_num(0, 0, 0)
+    x = _without_outliers(x.nan_to_num(0, 0, 0))
     x = ((x - x.mean(0)) / x.std(0).clamp(min=1e-12)).clamp(-4, 4)[:, x.amax(0) > x.amin(0)]
     return x - x.mean(0)
+
+
+def _without_outliers(x: Tensor) -> Tensor:
+    """One value such as -9999 would set its column's scale, and flatten all the others."""
+    tail = len(x) // _ROWS_PER_OUTLIER + 1
+    low, high = (x.topk(tail, 0, largest=side).values[-1] for side in (False, True))
+    # In a column that is nearly constant, as a rare class's is, the exceptions are all there is.
+    margin = torch.where(high > low, high - low, math.inf)
+    return x.clamp(low - margin, high + margin)
 
 
 def _holds_values(tensor: Tensor) -> bool:
