@@ -12,6 +12,7 @@ from fixtures import write_release_0_2 as release
 from interruptions import files_in
 
 import stoker
+from stoker._compat import compiler
 
 pytestmark = pytest.mark.filterwarnings("error::stoker.StokerWarning")
 each_case = pytest.mark.parametrize("name", release.CASES)
@@ -57,9 +58,16 @@ def test_its_media_are_those_that_were_logged(tmp_path):
 
 
 @each_case
-def test_it_resumes_to_the_unbroken_run(name, tmp_path):
+def test_it_resumes_to_the_unbroken_run(name, tmp_path, monkeypatch):
     """That ran on another CPU, perhaps, which rounds otherwise. Messages hold rounded numbers."""
+    graph_calls = []
+
+    def without_inductor(graph, inputs, options):
+        return lambda tensors: graph_calls.append(graph) or graph(*tensors)
+
+    monkeypatch.setattr(compiler, "compile_graph", without_inductor)
     release.CASES[name](run_dir := copy_of(name, tmp_path), seed=1)
+    assert bool(graph_calls) == (name == "compiled")
     found, expected = release.read(run_dir), stored(name, "unbroken")
     expected["status"].pop("resume_check", None)
     for finding in expected["findings"]:
