@@ -117,6 +117,8 @@ def two_ranks(own_rank, scratch):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     folder = Path(tempfile.mkdtemp(dir=scratch))
     child = os.fork()
+    # A fork drops torch's thread pool, and autograd's threads abort if they race to remake it.
+    torch.set_num_threads(torch.get_num_threads())
     try:
         store = dist.FileStore(str(folder / "store"), 2)
         rank = own_rank if child else 1 - own_rank
@@ -126,10 +128,13 @@ def two_ranks(own_rank, scratch):
         if not child:
             (folder / "error").write_text(traceback.format_exc())
             raise
-        threading.Timer(5, os.kill, [child, signal.SIGKILL]).start()  # It may wait for this one.
+        impatience = threading.Timer(5, os.kill, [child, signal.SIGKILL])  # It may wait for this.
+        impatience.start()
         status, child = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), None
+        impatience.cancel()
         if status in (-signal.SIGTERM, -signal.SIGHUP):
             os._exit(128 - status)
+        error.add_note(f"The other rank ended with status {status}.")
         if (folder / "error").exists():
             error.add_note(f"The other rank: {(folder / 'error').read_text()}")
         raise
