@@ -10,9 +10,7 @@ from torch import nn
 
 from stoker._algorithms.base import Algorithm, splitter_of
 from stoker._algorithms.batch_group import BatchGroup
-from stoker._algorithms.step_runner import (
-    StepRunner,
-)
+from stoker._algorithms.step_runner import StepRunner
 from stoker._data.sharding import SHARD_CHOICES, BatchShard
 from stoker._data.source import END, ReadOptions, count_batches
 from stoker._data.stream import DataStream, require_batches
@@ -154,7 +152,7 @@ class MainLoop:
                     raise to_raise from error
                 del to_raise  # This frame is in its traceback, and that cycle would keep the model.
                 raise
-            self._persistence.wait_for_uploads(must_succeed=True)
+            self._persistence.finish_uploads()
         self._signals.raise_if_received()
         return self.log
 
@@ -387,7 +385,7 @@ class MainLoop:
         self._step_runner.end_training()
         self._dispatcher.call("after_last_checkpoint")
         # The address must not say "finished" before it has the checkpoint.
-        persistence.wait_for_uploads(must_succeed=False)
+        persistence.wait_for_uploads()
         self._end("finished")
 
     def _interrupt(self) -> None:

@@ -131,8 +131,11 @@ class Persistence:
     def wait_for_save(self) -> None:
         """Wait for a checkpoint that is being written in the background."""
 
-    def wait_for_uploads(self, *, must_succeed: bool) -> None:
-        """Wait until the address has all that the local folder has."""
+    def wait_for_uploads(self) -> None:
+        """Wait until the address has all that the local folder has, or an outage lasts too long."""
+
+    def finish_uploads(self) -> None:
+        """Wait for the uploads, and raise unless they have succeeded."""
 
     def end(self, *, in_order: bool) -> None:
         """Training is over. After an end `in_order`, the next `run()` need not load anything."""
@@ -227,11 +230,11 @@ class FolderPersistence(Persistence):
     def wait_for_save(self) -> None:
         self.checkpointer.settle(wait=True)
 
-    def wait_for_uploads(self, *, must_succeed: bool) -> None:
-        if must_succeed:
-            self._uploads.finish()
-        else:
-            self._uploads.wait()
+    def wait_for_uploads(self) -> None:
+        self._uploads.wait()
+
+    def finish_uploads(self) -> None:
+        self._uploads.finish()
 
     def end(self, *, in_order: bool) -> None:
         self._resumer.end(in_order=in_order)

@@ -17,6 +17,7 @@ from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.staticfiles import StaticFiles
 
 from stoker._errors import InvalidValueError, MissingKeyError, MissingRunError, StokerError
 from stoker._reports.summary import to_strict_json
@@ -40,7 +41,11 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 # They are named here, because the system's own table of types is wrong on some machines.
-_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {
+    ".js": "text/javascript; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".svg": "image/svg+xml",
+}
 
 
 def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
@@ -60,11 +65,9 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
         if not (file := files.get(request.path_params["name"])):
             return PlainTextResponse("Not Found", 404)
         # A browser that has Plotly's 5 MB keeps them, and the code that it compiled from them.
-        stat = file.stat()
-        version = {"ETag": f'W/"{stat.st_mtime_ns}-{stat.st_size}"'}
-        if request.headers.get("if-none-match") == version["ETag"]:
-            return Response(None, 304, version)
-        return Response(file.read_bytes(), 200, version, _MEDIA_TYPES.get(file.suffix))
+        response = StaticFiles().file_response(file, file.stat(), request.scope)
+        response.headers["content-type"] = _MEDIA_TYPES[file.suffix]
+        return response
 
     @asynccontextmanager
     async def reading_ahead(app: Starlette) -> AsyncIterator[None]:

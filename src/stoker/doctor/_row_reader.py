@@ -8,7 +8,7 @@ from typing import Any
 from stoker._data.source import count_batches
 from stoker._run.findings import Finding
 from stoker._utils import trees
-from stoker.doctor._checks.curves import BLOCK, Rates, blames_a_batch, overfitting
+from stoker.doctor._checks.curves import BLOCK, Rates, Verdict, overfitting
 from stoker.doctor._moving_targets import names_a_reward
 from stoker.doctor._notes import DoctorNotes
 from stoker.doctor._reporter import Reporter
@@ -82,9 +82,9 @@ class RowReader:
         if self._reporter.wants("overfitting"):
             self._report(overfitting(name, scores, self._curve.start or trained), step)
 
-    def _report(self, found: Finding | None, step: int = 0) -> None:
-        if found and self._reporter.wants(found.code):
-            found = self._explain_spike(found) if blames_a_batch(found) else found
+    def _report(self, verdict: Verdict | None, step: int = 0) -> None:
+        if verdict and self._reporter.wants(verdict.found.code):
+            found = self._explain_spike(verdict.found) if verdict.blames_a_batch else verdict.found
             severity = "note" if self._need_not_fall() else found.severity
             self._reporter.report([dataclasses.replace(found, severity=severity)], step)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stoker._run.findings import Finding
+from stoker._utils.robust import median_and_sigma
 from stoker.doctor._patient import finding
 
 BLOCK = 10
@@ -26,7 +27,7 @@ _LONG_TAIL_SIGMAS, _LONG_TAIL_OVER_RECENT, _SMALL_BATCH_OVER_HIGHEST = 8, 8, 20
 _CALM_HEIGHT, _CALM_OVER_RECENT, _CALM_SHARE_OF_FALL = 3, 10, 0.5  # A calm curve needs less.
 _OVERFIT_SCORES, _OVERFIT_ACCURACY_GAIN, _OVERFIT_TRAIN_FALL = 3, 0.02, 0.1
 _OVERFIT_RISE_OF_BEST, _OVERFIT_RISE_OF_FALL, _OVERFIT_SIGMAS = 0.25, 0.05, 4
-_SIGMA_PER_MAD, _SIGMA_PER_BEND = 1.48, 0.51  # These hold for normal noise.
+_SIGMA_PER_BEND = 0.51  # This holds for normal noise.
 _SPIKE_FIX = (
     "Look at that step's batch for corrupt inputs or targets. If the batch is fine, lower the "
     "learning rate or set `clip_norm`."
@@ -34,6 +35,13 @@ _SPIKE_FIX = (
 
 # A step, the validation loss and accuracy (or NaN), and the training loss.
 Score = tuple[int, float, float, float]
+
+
+class Verdict(NamedTuple):
+    """`blames_a_batch` holds for a spike, and for a climb that began with one."""
+
+    found: Finding
+    blames_a_batch: bool = False
 
 
 class Rates(NamedTuple):
@@ -97,7 +105,7 @@ class LossCurve:
     def level_at(self, step: int) -> float:
         return self.means[max(0, min(step // (BLOCK * self.span), len(self.means)) - 1)]
 
-    def close_block(self) -> Finding | None:
+    def close_block(self) -> Verdict | None:
         block, self.block = self.block, []
         losses = [loss for _, loss in block]
         values = sorted(losses)
@@ -115,7 +123,7 @@ class LossCurve:
             found = self.report_spike()
         return found
 
-    def conclude(self) -> Finding | None:
+    def conclude(self) -> Verdict | None:
         """What is still open when the run ends. The curve is unchanged, as the run may continue."""
         curve = copy.deepcopy(self)
         if curve.block and (found := curve.close_block()):
@@ -146,7 +154,7 @@ class LossCurve:
             self.means = [(a + b) / 2 for a, b in pairs]
             self.span *= 2
 
-    def _follow_rise(self, step: int, values: list[float], start: float) -> Finding | None:
+    def _follow_rise(self, step: int, values: list[float], start: float) -> Verdict | None:
         median = values[len(values) // 2]
         if median < self.best and len(values) == BLOCK:
             self.best, self.best_spread = median, values[-2] - values[1]
@@ -161,7 +169,7 @@ class LossCurve:
                 return self.report_rise()
         return None
 
-    def report_rise(self) -> Finding:
+    def report_rise(self) -> Verdict:
         message = (
             f"The loss has climbed and stays up: it began at {self.start:.3g}, was at best about "
             f"{min(self.best, self.start or math.inf):.3g}, and is now about "
@@ -175,8 +183,10 @@ class LossCurve:
         if self.spike and self.spike[0] < step + BLOCK:  # A later one is a part of the climb.
             step, loss, usual = self.spike
             message += f" The first jump was at step {step}, from about {usual:.3g} to {loss:.3g}."
-            fix = _SPIKE_FIX
-        return finding("diverging", message, fix, step=step)
+            return Verdict(
+                finding("diverging", message, _SPIKE_FIX, step=step), blames_a_batch=True
+            )
+        return Verdict(finding("diverging", message, fix, step=step))
 
     def _look_for_spike(self, block: list[tuple[int, float]], top: float, start: float) -> None:
         usual, limit = 0.0, math.inf
@@ -193,8 +203,7 @@ class LossCurve:
     def _spike_limit(self, start: float) -> tuple[float, float]:
         """The usual loss, and the loss above which a batch is a spike."""
         recent = self.baseline[-_RECENT_STEPS:]
-        usual = statistics.median(recent)
-        sigma = _SIGMA_PER_MAD * statistics.median([abs(loss - usual) for loss in recent])
+        usual, sigma = median_and_sigma(recent)
         near = max(recent) - usual
         # Small batches have a long tail. There only a loss far above all before it counts.
         has_long_tail = max(self.baseline) - usual > _LONG_TAIL_SIGMAS * sigma
@@ -204,26 +213,22 @@ class LossCurve:
             above = min(above, max(_CALM_OVER_RECENT * near, _CALM_SHARE_OF_FALL * (start - usual)))
         return usual, usual + max(above, _SPIKE_SIGMAS * sigma, abs(usual))
 
-    def report_spike(self) -> Finding | None:
+    def report_spike(self) -> Verdict | None:
         if not self.spike:
             return None
         (step, loss, usual), self.spike = self.spike, None
         is_modest = loss - usual < _SMALL_BATCH_OVER_HIGHEST * (self.highest - usual)
-        return finding(
+        found = finding(
             "loss-spike",
             f"The loss jumped to {loss:.3g} at step {step}, from about {usual:.3g} just before.",
             _SPIKE_FIX,
             "note" if self.few_examples and is_modest else "warning",
             step=step,
         )
+        return Verdict(found, blames_a_batch=True)
 
 
-def blames_a_batch(found: Finding) -> bool:
-    """Whether it is a spike, or a climb that began with one."""
-    return found.fix == _SPIKE_FIX
-
-
-def overfitting(name: str, scores: list[Score], start: float) -> Finding | None:
+def overfitting(name: str, scores: list[Score], start: float) -> Verdict | None:
     losses = [score[1] for score in scores]
     index = losses.index(min(losses))
     if len(scores) - index <= _OVERFIT_SCORES:
@@ -238,13 +243,14 @@ def overfitting(name: str, scores: list[Score], start: float) -> Finding | None:
     stalled = now > trained - _OVERFIT_TRAIN_FALL * abs(trained)
     if rise <= enough or stalled or now > last or improves:
         return None
-    return finding(
+    found = finding(
         "overfitting",
         f"`{name}` has risen from {best:.3g} at step {step} to {last:.3g}, while the training loss "
         f"fell from {trained:.3g} to {now:.3g}.",
         f"Stop earlier with `EarlyStopping({name!r}, patience=3, restore_best=True)`, or add data, "
         "augmentation, dropout or weight decay.",
     )
+    return Verdict(found)
 
 
 def _noise(values: list[float]) -> float:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
+from stoker._utils.robust import median_and_sigma
+
 _BLOCK, _LEVEL_STEPS, _RECENT_STEPS = 10, 20, 50
 _START_STEPS = 3
-_SIGMA_PER_MAD = 1.48  # This holds for normal noise.
 # A jump is so many times the recent losses' height above their median.
 _JUMP, _LEAST_HEIGHT, _LEAST_HEIGHT_OF_START = 5, 0.1, 0.02
 _NORM_OVER_RECENT, _NORM_OVER_HIGHEST = 10, 2
@@ -145,8 +146,8 @@ class Detector:
         if self.calm_steps <= _START_STEPS:
             self.start = median(losses)
         self.highest_norm = max(self.highest_norm, *norms[-_BLOCK:])
-        self.usual = usual = median(losses[-_LEVEL_STEPS:])
-        self.sigma = _SIGMA_PER_MAD * median([abs(x - usual) for x in losses[-_LEVEL_STEPS:]])
+        usual, self.sigma = median_and_sigma(losses[-_LEVEL_STEPS:])
+        self.usual = usual
         # The first few losses say little of the noise.
         least = abs(usual) * (2 if self.calm_steps < _BLOCK else _LEAST_HEIGHT)
         height = max(max(losses) - usual, least, _LEAST_HEIGHT_OF_START * abs(self.start))
