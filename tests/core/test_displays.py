@@ -101,6 +101,7 @@ def test_the_bar_is_live_in_a_terminal():
     assert screen.count(b"[b]x") == 2
 
 
+@pytest.mark.slow
 def test_the_bar_is_live_in_a_notebook():
     source = FINDS_TOYS + "\nimport toys, stoker\n"
     source += (

@@ -306,6 +306,7 @@ def test_findings_survive_a_crash_and_resume(tmp_path, crash):
     assert run(tmp_path / "broken") == whole
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path):
     output = launching.run(tmp_path, 2, __file__.replace("test_harmless", "on_two_processes"))
     results = json.loads(output[output.rindex('{"same"') :].splitlines()[0])

@@ -41,6 +41,7 @@ def on_two_ranks(folder, kind, sharded):
         dist.barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "sharded"), [("workers", False), ("augmented", True)])
 def test_two_ranks(tmp_path, kind, sharded):
     assert exit_code(on_two_ranks, tmp_path, kind, sharded) == 0

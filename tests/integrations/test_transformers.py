@@ -67,6 +67,7 @@ def test_the_folder_has_its_metrics_and_the_weights_are_the_same(tmp_path):
     assert (run.config["learning_rate"], "adam_beta1" in run.config) == (0.01, False)
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_in_the_optimizer_goes_on_from_the_trainers_checkpoint(tmp_path):
     def fail(*_):
         if failed.state.global_step == 8:

@@ -374,6 +374,7 @@ def test_one_process_asks_for_a_stop_at_a_large_checkpoint(seen):
     assert seen("stop_beside_a_large_save", 2) == ["finished"] * 2
 
 
+@pytest.mark.slow
 def test_two_agents_restart_after_a_kill_and_end_as_if_undisturbed(tmp_path):
     options = ["--nnodes=2", "--max-restarts=2", "--rdzv-backend=c10d", "--rdzv-id=job"]
     options += [f"--rdzv-endpoint=127.0.0.1:{launching.free_port()}"]

@@ -76,13 +76,13 @@ def faults(log):
 @pytest.mark.parametrize(
     ("name", "step", "says"),
     [
-        pytest.param("fashion_cnn", 8, "Test accuracy", marks=needs_fashion),
+        pytest.param("fashion_cnn", 8, "Test accuracy", marks=[needs_fashion, pytest.mark.slow]),
         pytest.param("mean_teacher", 14, "of the teacher", marks=needs_fashion),
         pytest.param("autoencoders", 6, "Test ELBO", marks=needs_fashion),
         pytest.param("gan", 6, "distance", marks=needs_fashion),
-        pytest.param("diffusion", 6, "To see the samples", marks=needs_fashion),
-        ("lora", 3, "sample: A class definition"),
-        ("t5", 3, "Exact match"),
+        pytest.param("diffusion", 6, "To see the samples", marks=[needs_fashion, pytest.mark.slow]),
+        pytest.param("lora", 3, "sample: A class definition", marks=pytest.mark.slow),
+        pytest.param("t5", 3, "Exact match", marks=pytest.mark.slow),
         ("sweep", 50, "Best validation error"),
         ("broken_model", 50, "Mended: 0 findings"),
     ],
@@ -149,6 +149,7 @@ def test_the_hand_written_loop_resumes_and_reaches_tensorboard(run, tmp_path):
     assert [event.step for event in events.Scalars("metric/accuracy")] == [1, 2]
 
 
+@pytest.mark.slow
 @needs_fashion
 def test_the_gan_runs_under_torchrun_without_alarm(tmp_path):
     launching.run(tmp_path, 2, EXAMPLES / "gan.py", "--quick", "--run-dir", tmp_path / "run")

@@ -44,7 +44,7 @@ def call(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_trains_shows_serves_and_examines_outside_the_checkout(source, tmp_path):
     pip, site = [sys.executable, "-m", "pip", "-q"], tmp_path / "site"
     package = f"git+{ROOT.as_uri()}"

@@ -104,6 +104,7 @@ def train(run, folder, *more):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     RUNS, st.dictionaries(st.integers(1, 16), st.sampled_from([Send, Die]), min_size=1, max_size=3)
@@ -124,9 +125,16 @@ def test_any_run_resumes_exactly_and_says_so(run, stops):
 
 
 NAMED = {"task_schedule", "fixed_length_epochs", "worker_counter", "second_loader"}
+QUICK_CASES = {*NAMED, *list(hidden_state.CASES)[::5]}
 
 
-@pytest.mark.parametrize("name", hidden_state.CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        x if x in QUICK_CASES else pytest.param(x, marks=pytest.mark.slow)
+        for x in hidden_state.CASES
+    ],
+)
 def test_state_as_public_code_keeps_it(name):
     resumes = hidden_state.try_case(name)
     verdict, status = ("named", "differs") if name in NAMED else ("exact", "exact")

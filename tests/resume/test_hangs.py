@@ -151,6 +151,7 @@ def slow_but_healthy(folder):
     assert loop.run(1).findings == []
 
 
+@pytest.mark.slow
 def test_slow_first_steps_and_a_long_validation_are_no_stall(tmp_path):
     assert exit_code(slow_but_healthy, tmp_path) == 0, (tmp_path / "errors.txt").read_text()
 
@@ -197,6 +198,7 @@ def second_rank_hangs(folder, rank, hang):
     make_loop(make_parts("list"), folder / "run", train=train).run(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hang", "named"),
     [(hang_in_python, "rank 1, reading data"), (stop_this_process, "No answer from rank 1")],

@@ -27,11 +27,14 @@ WITH_WORKERS = [
     "stream, persistent",
     "torchdata, stream, persistent",
 ]
+QUICK_KINDS = WITHOUT_WORKERS + WITH_WORKERS
 # With 4 batches an epoch: a first and a middle one of one epoch, a later middle one, a last one.
 STOPS = [{"after_n_batches": step} for step in (1, 3, 6, 12)] + [{"after_n_epochs": 4}]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [x if x in QUICK_KINDS else pytest.param(x, marks=pytest.mark.slow) for x in KINDS]
+)
 def test_a_new_script_goes_on_exactly(kind, tmp_path):
     for stop in STOPS:
         loop = make_loop(make_parts(kind), tmp_path, [Send(**stop)])
@@ -49,7 +52,7 @@ def test_a_worker_that_has_given_nothing_in_this_epoch_goes_on_exactly(kind, tmp
     assert outcome(tmp_path) == undisturbed(kind, EPOCHS)
 
 
-@pytest.mark.parametrize("kind", WITHOUT_WORKERS + WITH_WORKERS)
+@pytest.mark.parametrize("kind", QUICK_KINDS)
 def test_run_and_fit_called_again_on_the_same_objects_go_on_exactly(kind, tmp_path):
     parts = make_parts(kind)
     loop = make_loop(parts, tmp_path, [Send(after_n_batches=step) for step in (2, 7)])

@@ -304,6 +304,7 @@ def is_running(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
+@pytest.mark.slow
 def test_the_command_with_spawned_workers_and_a_saved_model(tmp_path):
     (tmp_path / "best.pt").write_text("a week of training")
     arguments = ["--json", "--steps", "21", SCRIPTS / "plain.py", "--spawn", "--steps", "softmax"]

@@ -50,6 +50,7 @@ def learn_slowly(job, device, folder, watch):
     return with_stoker(job, device, folder, watch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("train", "complaint"), [(fall_back, "fell back"), (learn_slowly, "took the loss from")]
 )

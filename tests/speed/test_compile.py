@@ -63,6 +63,7 @@ def test_tuning_a_compiled_model_compiles_once_for_each_layout(graphs, speed_up)
     assert len(graphs) == 2
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_with_inductor_fp16_and_tuning(tmp_path, speed_up):
     def train(folder, steps):
         torch.compiler.reset()  # as in a new process

@@ -60,6 +60,7 @@ def die_in_an_upload(environment, address, kind):
     train(address, 2, Call(lambda _: first_is_up.wait(), after_n_batches=EPOCH + 1), kind=kind)
 
 
+@pytest.mark.slow
 def test_a_trainer_with_workers_is_killed_during_an_upload(s3, server):
     kind = "workers"
     assert exit_code(die_in_an_upload, dict(os.environ), s3, kind) == -signal.SIGKILL
@@ -106,6 +107,7 @@ def test_a_second_writer_is_refused_and_a_silent_one_is_replaced_and_fenced(
     assert result(s3) == undisturbed("augmented", 3)
 
 
+@pytest.mark.slow
 def test_of_many_who_create_one_file_the_server_lets_one_win(s3):
     storage = Storage(locate(s3))
     with ThreadPoolExecutor(6) as pool:
@@ -235,6 +237,7 @@ def test_the_server_is_killed_mid_run(s3, server, tmp_path, monkeypatch):
     assert random.getstate() == state
 
 
+@pytest.mark.slow
 def test_a_fork_from_one_address_to_another(s3, move):
     train(s3, 2)
     move("other")

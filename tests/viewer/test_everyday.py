@@ -116,6 +116,7 @@ def point_at(page, x, y):
     page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
 
 
+@pytest.mark.slow
 def test_back_undoes_one_change_at_a_time(show):
     page = show("run=base")
     page.get_by_role("button", name="Drag to zoom").click()
@@ -142,6 +143,7 @@ def test_back_undoes_one_change_at_a_time(show):
     page.get_by_role("button", name="Drag to zoom").click()
 
 
+@pytest.mark.slow
 def test_a_report_has_back_and_bands_too(root, tmp_path, open_page):
     runs = {name: root / name for name in ("gap", "dense/a", "dense/b")}
     write_report(runs, tmp_path / "report.html")
@@ -245,6 +247,7 @@ def test_the_columns_and_the_choices_follow_the_listed_runs(show):
     expect(page.locator("#runs th.number")).to_have_text(["step"])
 
 
+@pytest.mark.slow
 def test_a_sweep_with_a_diverged_seed_and_a_missing_key(tmp_path, serve, open_page):
     table = 1 + np.random.default_rng(0).random((3, 4, 4))  # By rate, seed and epoch.
     table[0, 0] = table[0, 1, 1] = table[0, 2, 3] = math.nan
@@ -398,6 +401,7 @@ def test_a_fork_leads_to_its_parent_and_rolled_back_steps_leave_the_axis_alone(s
     assert {"base valid/loss", "fork valid/loss"} <= drawn(page).keys()
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_or_stops_is_not_blamed_on_the_runs(tmp_path, serve, open_page):
     write_run(tmp_path / "other", (0.7, 0.6))
     write_run(tmp_path / "third")

@@ -52,7 +52,7 @@ def runs(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("form", ["server", "report"])
+@pytest.mark.parametrize("form", ["server", pytest.param("report", marks=pytest.mark.slow)])
 def test_runs_stand_side_by_side_under_one_slider(form, runs, serve, open_page, tmp_path):
     address = serve(runs)[0] if form == "server" else (tmp_path / "report.html").as_uri()
     if form == "report":
@@ -98,6 +98,7 @@ def test_runs_stand_side_by_side_under_one_slider(form, runs, serve, open_page, 
     assert medians() == [7, 7, 7]
 
 
+@pytest.mark.slow
 def test_a_gallery_follows_a_live_run_until_it_is_moved(serve, open_page, tmp_path):
     with writing(tmp_path / "a") as writer:
 

@@ -76,6 +76,7 @@ def test_one_run_shows_findings_curves_marks_layers_and_time(address, open_page)
     assert x_range(page) == [40, 60]
 
 
+@pytest.mark.slow
 def test_comparing_sorting_and_filtering_are_held_by_the_address(address, open_page):
     page = settle(open_page(f"{address}#run=a"))
     assert names(page) == ["a", "b", "broken", "long", "tall"]
@@ -159,6 +160,7 @@ def test_it_follows_a_run_from_an_empty_folder_and_keeps_the_zoom(tmp_path, serv
     assert "live valid/loss" in drawn(page)
 
 
+@pytest.mark.slow
 def test_a_withdrawn_finding_turns_into_a_note(tmp_path, serve, open_page):
     with writing(tmp_path / "live") as log:
         add_epoch(log, {"valid/loss": 0.75}, steps=60)
@@ -197,6 +199,7 @@ def test_markup_stays_text_live_and_in_the_report(tmp_path, serve, open_page, of
     assert 10 < len(drawn(page)["__proto__ batch/loss"]) < 30
 
 
+@pytest.mark.slow
 def test_it_fits_a_phone_and_survives_a_mangled_address(address, open_page):
     phone = {"viewport": {"width": 375, "height": 800}, "has_touch": True, "is_mobile": True}
     mangled = "#run=a&run=b&run=gone&zoom=9&zoom=x&smooth=much&x=no&y=junk&map=grads/no&sort=what"

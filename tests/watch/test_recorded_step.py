@@ -172,6 +172,7 @@ OPERATIONS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(OPERATIONS), max_size=4))
 def test_any_preparation_of_the_batch_is_recorded_truly(operations):
