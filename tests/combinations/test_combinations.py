@@ -22,6 +22,8 @@ import stoker
 PAIRS = ["+".join(pair) for pair in itertools.combinations(FEATURES, 2)]
 COVERING = [
     "optimizers+compile+background+storage+fork+recover+media",
+    # Nothing here changes the rounding, so this run must match the hand-written loop bit for bit.
+    "optimizers+background+storage+fork+recover+media",
     "accumulate+optimizers+sharding+background+storage+fork+recover+media",
     "accumulate+optimizers+compile+storage+media+watch",
     "accumulate+sharding+media+watch",
