@@ -246,6 +246,7 @@ def test_the_doctor_says_what_it_could_not_check(seen):
     assert "replica-drift" not in main["findings"]
     assert "the model is sharded" in (note := main["findings"]["could-not-check"])
     assert "weights_check" in note
+    assert note.count("bad-targets") == 1
     assert "not-optimized" not in note
     assert "failed" not in note
     assert "activations/blocks.0.up/std" in main["keys"]

@@ -72,7 +72,8 @@ def _wrapped(text: str, indent: str) -> str:
 
 
 def describe_unchecked(unchecked: Mapping[str, str]) -> list[str]:
-    names: dict[str, list[str]] = {}
-    for name, reason in unchecked.items():
-        names.setdefault(reason, []).append(name)
+    names: dict[str, dict[str, None]] = {}
+    for check, reason in unchecked.items():
+        # A check may be named after several codes, and two checks may share one.
+        names.setdefault(reason, {}).update(dict.fromkeys(check.split(", ")))
     return [f"The doctor could not check {', '.join(v)}: {why}" for why, v in names.items()]
