@@ -498,6 +498,25 @@ def test_a_difference_in_the_last_repeated_update_is_refused(a, b):
         build(b, fork=(a, 6)).run(2)
 
 
+def test_the_refusal_of_a_repaired_batch_names_a_step_that_works(a, b):
+    torch.manual_seed(0)
+    data = [(torch.randn(4, 2), torch.randint(2, (4,))) for _ in range(6)]
+
+    def script(run_dir, **options):
+        stoker.seed_everything(0)
+        model = torch.nn.Linear(2, 2)
+        pipeline = stoker.Pipeline(model, stoker.evaluation.Classification(2))
+        algorithm = stoker.GradientDescent(pipeline, torch.optim.SGD(model.parameters(), 0.1))
+        return stoker.make_loop(algorithm, data, run_dir=run_dir, doctor=False, **options).run(1)
+
+    parent = points(script(a), "batch/loss")
+    data[4][0].zero_()
+    with pytest.raises(ResumeError, match=r"loss of step 5 was .* fork at step 3\."):
+        script(b, fork=(a, 4))
+    fork = points(script(b, fork=(a, 3)), "batch/loss")
+    assert [step for step in parent if fork[step] != parent[step]] == [5, 6]
+
+
 class Told:
     """As timm's schedulers, it saves its settings and is told the step."""
 

@@ -36,6 +36,15 @@ def test_each_shape_compiles_once_and_names_stay_plain(graphs, tmp_path):
     assert algorithm.model is model
 
 
+def test_accumulated_batches_share_one_graph(graphs):
+    data, plain, model = batches(8, 8, 8, 8), mlp(), mlp()
+    joined = [tuple(map(torch.cat, zip(*data[n : n + 2], strict=True))) for n in (0, 2)]
+    by_hand(plain, optim.AdamW(plain.parameters(), 0.01), joined)
+    quietly(descent(model, compile=True, accumulate=2), data, epochs=1)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert len(graphs) == 1
+
+
 def test_compiled_steps_are_the_plain_ones_and_can_be_undone(graphs):
     data, plain, model = batches(8, 8), mlp(nn.BatchNorm1d(8)), mlp(nn.BatchNorm1d(8))
     by_hand(plain, optim.AdamW(plain.parameters(), 0.01), data)

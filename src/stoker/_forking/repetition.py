@@ -287,6 +287,11 @@ class Repetition(MainLoop):
                 "It has no state from before that step, so this script must build the model anew, "
                 "with the same seed, code and data."
             )
+        if self._has_arrived and plan.step:
+            advice += (
+                f" Step {plan.step + 1} runs only to check the update before it. If its batch is "
+                f"all that you have changed, fork at step {plan.step - 1}."
+            )
         causes = f" This has changed:{_listed(changes)}" if changes else ""
         raise plan.refusal(
             f"the steps from {start} come out otherwise than they did. {self._difference} "
