@@ -95,6 +95,14 @@ def test_outliers_do_not_fool_the_probe(spoilt):
     assert predictability(Roles(0, 1, None), [tuple(batch.values())]).correlation > 0.7
 
 
+def test_soft_targets_of_many_classes_are_no_outliers():
+    torch.manual_seed(0)
+    classes = torch.randint(100, (512,))
+    x = torch.randn(100, 32)[classes] + 0.3 * torch.randn(512, 32)
+    y = (10 * torch.eye(100)[classes] + torch.randn(512, 100)).softmax(1)
+    assert predictability(Roles(0, 1, None), [(x, y)]).correlation > 0.8
+
+
 def test_copies_of_an_example_do_not_fool_the_probe():
     torch.manual_seed(0)
     x, noise = torch.randn(200, 5), torch.randint(2, (200,))

@@ -98,7 +98,9 @@ def _without_outliers(x: Tensor) -> Tensor:
     low, high = (x.topk(tail, 0, largest=side).values[-1] for side in (False, True))
     # In a column that is nearly constant, as a rare class's is, the exceptions are all there is.
     margin = torch.where(high > low, high - low, math.inf)
-    return x.clamp(low - margin, high + margin)
+    clamped = x.clamp(low - margin, high + margin)
+    # If most rows stand out in some column, as soft targets do, that is the signal.
+    return clamped if (clamped != x).any(1).sum() <= 2 * tail else x
 
 
 def _holds_values(tensor: Tensor) -> bool:
