@@ -1,7 +1,7 @@
 """The insides of the standard library's fork server, which is Linux's default from Python 3.14."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,11 @@ from stoker._compat import require
 
 
 @contextmanager
-def separate_fork_server() -> Iterator[None]:
-    """Processes that start meanwhile come from a second server, with the usual one's imports."""
+def separate_fork_server() -> Iterator[Callable[[], None]]:
+    """Processes that start meanwhile come from a second server, with the usual one's imports.
+
+    It gives the function that starts that server, unless it is running.
+    """
     from multiprocessing import forkserver
 
     server, connect = _second_server(), forkserver.connect_to_new_process
@@ -18,7 +21,7 @@ def separate_fork_server() -> Iterator[None]:
     server.set_forkserver_preload(usual._preload_modules)
     forkserver.connect_to_new_process = server.connect_to_new_process
     try:
-        yield
+        yield server.ensure_running
     finally:
         forkserver.connect_to_new_process = connect
 

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -74,10 +74,19 @@ def shielded_iter(data: Any, prepare: Callable[[int], None] | None = None) -> It
     steps = [step for step in (user_init, prepare) if step]
     data.worker_init_fn = _ShieldedStart(steps, method)
     try:
-        with _signals_held(method):
+        with _through_shielded_server() if method == "forkserver" else _signals_held(method):
             return iter(data)
     finally:
         data.worker_init_fn = user_init
+
+
+@contextmanager
+def _through_shielded_server() -> Iterator[None]:
+    """The server keeps its signals blocked, and so survives. The user's own children must not."""
+    with separate_fork_server() as start_server:
+        with _signals_held("forkserver"):
+            start_server()
+        yield  # The server may take long to import the script, and Ctrl-C must work meanwhile.
 
 
 @contextmanager
@@ -93,9 +102,7 @@ def _signals_held(method: str) -> Iterator[None]:
 
             resource_tracker.ensure_running()  # It inherits the block, and lifts a part of it here.
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        # A fork server keeps the block, and so survives. The user's own children must not get it.
-        with separate_fork_server() if method == "forkserver" else nullcontext():
-            yield
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
