@@ -1,6 +1,7 @@
 """Readers and second writers on a node that does not see the writer's locks."""
 
 import os
+import runpy
 import shutil
 import signal
 import sqlite3
@@ -130,3 +131,18 @@ def test_reading_a_killed_run_changes_no_file(kind, tmp_path):
     losses = run.series("batch/loss").values[:4].tobytes()
     assert losses == undisturbed("tensors", 2)["batch/loss"][1][:32]
     assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize(("name", "fix"), [("__mp_main__", "if __name__"), ("__main__", "Wait")])
+def test_a_worker_that_runs_an_unguarded_script_again_says_so(name, fix, tmp_path):
+    """`multiprocessing` runs the script under the first name, unless it forks."""
+    (script := tmp_path / "train.py").write_text("again()")
+
+    def run_script(*_):
+        with pytest.raises(stoker.StokerError, match=f"is in use.*{fix}"):
+            runpy.run_path(str(script), {"again": lambda: train(tmp_path / "run")}, name)
+        refusals.append(name)
+
+    refusals = []
+    train(tmp_path / "run", Call(run_script, after_n_batches=1))
+    assert refusals == [name]

@@ -10,6 +10,7 @@ import os
 import secrets
 import socket
 import sqlite3
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -246,10 +247,15 @@ def _refuse_clashes(folder: Path) -> None:
 
 
 def _in_use(folder: Path, holder: str) -> RunFolderError:
-    return RunFolderError(
-        f"The run folder {folder} is in use: {holder} is training in it. "
-        "Wait for it or stop it, or choose another run_dir."
-    )
+    fix = "Wait for it or stop it, or choose another run_dir."
+    # `multiprocessing` imports the script under this name, and only then makes it `__main__`.
+    script = sys.modules.get("__mp_main__")
+    if script and script.__name__ == "__mp_main__" and script is not sys.modules["__main__"]:
+        fix = (
+            "This is a worker process, and it has started to run your script again. Put the "
+            'script\'s training under `if __name__ == "__main__":`.'
+        )
+    return RunFolderError(f"The run folder {folder} is in use: {holder} is training in it. {fix}")
 
 
 def _unwritable(folder: Path, error: OSError) -> RunFolderError:
