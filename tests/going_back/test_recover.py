@@ -325,7 +325,6 @@ class TestOnlyStepsDecide:
         loop = build(None, ONCE, parts=parts)
         assert len(recoveries(loop.run(steps=100))) == 1
 
-    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("method", "count"),
         [("write", 4), ("drop_after", 2), ("rewind", 3), ("set_entry", 3), ("set_entry", 2)],
