@@ -1,10 +1,5 @@
-"""The examples and the manual of Stoker 0.1.0, taken from git, run unchanged on today's code.
+"""The examples and the manual of Stoker 0.1.0, taken from git, run unchanged on today's code."""
 
-The slower examples run only with STOKER_TEST_ALL_RELEASED=1. That also gives the quickstart, which
-precedes each page's code, all of its 30 epochs.
-"""
-
-import os
 import re
 import runpy
 import subprocess
@@ -15,8 +10,6 @@ import releases
 
 import stoker
 
-ALL = os.environ.get("STOKER_TEST_ALL_RELEASED") == "1"
-slow = pytest.mark.skipif(not ALL, reason="slow: set STOKER_TEST_ALL_RELEASED=1")
 PAGES = [
     "command-line",
     "doctor",
@@ -67,8 +60,7 @@ def test_no_code_is_left_out(released):
 @pytest.mark.parametrize("name", PAGES)
 def test_a_page_runs_after_the_quickstart(name, released, tmp_path, monkeypatch):
     (quickstart,) = code_blocks(released / "README.md")
-    if not ALL:
-        quickstart = quickstart.replace("epochs=30", "epochs=2")
+    quickstart = quickstart.replace("epochs=30", "epochs=2")  # As an example, it runs whole.
     blocks = [quickstart, *code_blocks(released / "docs" / f"{name}.md")]
     (tmp_path / "page.py").write_text("\n".join(blocks))
     monkeypatch.chdir(tmp_path)
@@ -77,7 +69,7 @@ def test_a_page_runs_after_the_quickstart(name, released, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=slow) for name in SAYS]
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in SAYS]
 )
 def test_an_example_runs_without_alarm(name, released, tmp_path):
     command = [forking.python(), released / "examples" / f"{name}.py", "--quick"]
