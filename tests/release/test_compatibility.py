@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import releases
+import typer.core
 from release.breaking import RETURNED, breaking_changes, public_api
 
 import stoker
@@ -69,6 +71,9 @@ def command_line(source):
     return found
 
 
+@pytest.mark.skipif(
+    "TYPER_USE_RICH" not in inspect.getsource(typer.core), reason="this Typer has no plain help"
+)
 @each_release
 def test_the_command_line_keeps_its_commands_and_flags(version):
     released = command_line(releases.source_of(version))
