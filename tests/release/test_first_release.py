@@ -7,6 +7,7 @@ import subprocess
 import forking
 import pytest
 import releases
+from marks import slow_except
 
 import stoker
 
@@ -68,9 +69,7 @@ def test_a_page_runs_after_the_quickstart(name, released, tmp_path, monkeypatch)
     assert stoker.open_run("runs/digits").status["state"] == "finished"
 
 
-@pytest.mark.parametrize(
-    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in SAYS]
-)
+@pytest.mark.parametrize("name", slow_except(QUICK, SAYS))
 def test_an_example_runs_without_alarm(name, released, tmp_path):
     command = [forking.python(), released / "examples" / f"{name}.py", "--quick"]
     assert SAYS[name] in subprocess.check_output(command, cwd=tmp_path, text=True)

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from interruptions import QUICK_DISK, Send
+from marks import slow_except
 from resume.scripts import Die, Died
 from torch import nn
 
@@ -128,13 +129,7 @@ NAMED = {"task_schedule", "fixed_length_epochs", "worker_counter", "second_loade
 QUICK_CASES = {*NAMED, *list(hidden_state.CASES)[::5]}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        x if x in QUICK_CASES else pytest.param(x, marks=pytest.mark.slow)
-        for x in hidden_state.CASES
-    ],
-)
+@pytest.mark.parametrize("name", slow_except(QUICK_CASES, hidden_state.CASES))
 def test_state_as_public_code_keeps_it(name):
     resumes = hidden_state.try_case(name)
     verdict, status = ("named", "differs") if name in NAMED else ("exact", "exact")

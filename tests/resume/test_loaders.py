@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from interruptions import Send, run_until_stopped, stopped_at, undisturbed
+from marks import slow_except
 from torch.utils.data import DataLoader, TensorDataset
 
 import stoker
@@ -32,9 +33,7 @@ QUICK_KINDS = WITHOUT_WORKERS + WITH_WORKERS
 STOPS = [{"after_n_batches": step} for step in (1, 3, 6, 12)] + [{"after_n_epochs": 4}]
 
 
-@pytest.mark.parametrize(
-    "kind", [x if x in QUICK_KINDS else pytest.param(x, marks=pytest.mark.slow) for x in KINDS]
-)
+@pytest.mark.parametrize("kind", slow_except(QUICK_KINDS, KINDS))
 def test_a_new_script_goes_on_exactly(kind, tmp_path):
     for stop in STOPS:
         loop = make_loop(make_parts(kind), tmp_path, [Send(**stop)])
