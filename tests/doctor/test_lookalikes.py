@@ -1,7 +1,11 @@
 """Sound runs that look like faults, and data that is too large to read much of."""
 
+import re
+
+import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks.doctor import CASES
 from benchmarks.doctor.data import held_out, loader
@@ -28,6 +32,29 @@ def test_a_series_that_is_scaled_in_training_alone_keeps_its_warning():
     valid = held_out(raw[1600:, :16], raw[1600:, 16:])
     algorithm = descent(mlp(16, 8, 1), scored_by(nn.MSELoss()))
     assert findings(algorithm, train, valid) == [("preprocessing-mismatch", "warning")]
+
+
+class Streamed(IterableDataset):
+    def __init__(self, *tensors):
+        self.tensors = tensors
+
+    def __iter__(self):
+        return zip(*self.tensors, strict=True)
+
+
+@pytest.mark.parametrize("streamed", [None, "training", "validation"])
+def test_a_mismatch_says_which_data_was_read_only_at_its_start(streamed):
+    seed_everything(0)
+    x, y = torch.randn(256, 16), torch.randn(256, 1)
+    train, valid = (
+        DataLoader(Streamed(inputs, y), 32) if name == streamed else held_out(inputs, y)
+        for name, inputs in (("training", x), ("validation", x.flip(1) + 3))
+    )
+    algorithm = descent(mlp(16, 8, 1), scored_by(nn.MSELoss()))
+    (found,) = fit(algorithm, train, valid, steps=1, progress=False).findings
+    assert found.code == "preprocessing-mismatch"
+    caveats = re.findall(r"Only the start of the (\w+) data", found.message)
+    assert caveats == ([streamed] if streamed else [])
 
 
 def test_experiments_read_fewer_batches_if_they_are_large(monkeypatch):

@@ -15,6 +15,7 @@ from stoker._utils import trees
 from stoker.doctor._measurements import rms
 from stoker.doctor._patient import TracedPatient, finding
 from stoker.doctor._sampling import (
+    can_peek_in_use,
     is_fixed,
     is_shuffled,
     labels_of,
@@ -139,6 +140,12 @@ def preprocessing_mismatch(patient: TracedPatient) -> Finding | None:
         )
         return finding("preprocessing-mismatch", message, fix, "note")
     fix = "Scale and normalize both in the same way, with the training data's statistics."
+    for name, data in (("training", patient.train), ("validation", patient.valid)):
+        if not can_peek_in_use(data):
+            message += (
+                f" Only the start of the {name} data was read, so if that data is sorted, its "
+                "order may be the cause."
+            )
     return finding("preprocessing-mismatch", message, fix)
 
 
