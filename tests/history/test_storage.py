@@ -21,6 +21,7 @@ from interruptions import Send, stopped_at, undisturbed
 import stoker
 from benchmarks.trials import exit_code, make_parts, new_event, outcome, running
 from stoker._log.log import Log
+from stoker._run import stored
 from stoker._run.folder import is_on_local_disk
 from stoker._run.values import to_json
 from stoker._run.writer import RunWriter
@@ -133,6 +134,26 @@ def test_rows_reach_the_disk_during_a_hung_step(wal, tmp_path):
     wait_until(lambda: run.status["state"] == "dead")
     assert run.series("batch/loss").steps.tolist() == [1, 2, 3]
     assert query(tmp_path, "PRAGMA journal_mode") == [("wal" if wal else "delete",)]
+
+
+def test_a_run_that_ends_while_its_status_is_read_is_not_dead(tmp_path, monkeypatch):
+    is_claimed = stored.is_claimed
+    with closing(RunWriter(tmp_path)) as writer:
+        writer.open()
+        writer.progress.status["state"] = "running"
+        writer.commit()
+        run = stoker.open_run(tmp_path)
+        assert run.status["state"] == "running"
+
+        def ends_first(folder):
+            monkeypatch.setattr(stored, "is_claimed", is_claimed)
+            writer.progress.status["state"] = "finished"
+            writer.commit()
+            writer.close()
+            return is_claimed(folder)
+
+        monkeypatch.setattr(stored, "is_claimed", ends_first)
+        assert run.status["state"] == "finished"
 
 
 def dying_run(folder, wal):

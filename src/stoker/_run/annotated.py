@@ -33,9 +33,12 @@ class _LateValues(RunReader):
 
 
 class AnnotatedReader(FolderReader):
-    """Late values count as keys of the history. Nothing that resumes a run may read through it."""
+    """Late values count as keys of the history. Nothing that resumes a run may read through it.
 
-    _known: tuple[list[str], Annotations] = ([], Annotations())
+    With `holds_connection` it reads the annotations only once.
+    """
+
+    _known: tuple[list[str] | None, Annotations] = (None, Annotations())
 
     def annotations(self) -> Annotations:
         found = self._stored()
@@ -68,9 +71,10 @@ class AnnotatedReader(FolderReader):
         return {key: kind for each in types for key, kind in each.items()}
 
     def _stored(self) -> Annotations:
-        self._refresh()
-        if (names := changes_in(self.run_dir)) != self._known[0]:
-            self._known = (names, read_annotations(self.run_dir, names))
+        if self._known[0] is None or not self._holds_connection:
+            self._refresh()
+            if (names := changes_in(self.run_dir)) != self._known[0]:
+                self._known = (names, read_annotations(self.run_dir, names))
         return self._known[1]
 
     def _parts(self) -> list[RunReader]:

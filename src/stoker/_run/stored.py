@@ -47,13 +47,12 @@ class FolderReader(RunReader):
             )
 
     def status(self) -> dict[str, Any]:
-        self._refresh()
-        # The lock is looked at on both sides, so that a run just starting or ending is not dead.
-        was_claimed = is_claimed(self.run_dir)
-        status = {"state": "running", "iterations_done": 0, "epochs_done": 0}
-        status |= self.entry("status", {})
-        if status["state"] == "running" and not was_claimed and not is_claimed(self.run_dir):
-            status["state"] = "dead"
+        status = self._recorded_status()
+        if status["state"] == "running" and not is_claimed(self.run_dir):
+            # Both are looked at again, so that a run just ending or starting is not dead.
+            status = self._recorded_status()
+            if status["state"] == "running" and not is_claimed(self.run_dir):
+                status["state"] = "dead"
         return status
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -69,6 +68,10 @@ class FolderReader(RunReader):
         if self._held:
             self._held.connection.close()
             self._held = None
+
+    def _recorded_status(self) -> dict[str, Any]:
+        blank = {"state": "running", "iterations_done": 0, "epochs_done": 0}
+        return blank | dict(self.entry("status", {}))
 
     def _refresh(self) -> None:
         """A reader of a copy brings that up to date here."""
