@@ -1,11 +1,10 @@
 """What the resume's checks cost: python -m benchmarks.resume_cost
 
-A step's share is the time spent in the checks, over the rest of the step's. A save's is the time of
-a save with all checks, over that of one without, in turns. Exits with 1 at 1% or 10%.
+A share is the time spent in the checks, over the rest of a step's or a save's. Exits with 1 at 1%
+of a step or 10% of a save.
 """
 
 import contextlib
-import statistics
 import sys
 import tempfile
 import time
@@ -27,6 +26,7 @@ from stoker.extensions import Checkpoint
 
 PER_STEP = [(Resumer, name) for name in ("note_batch", "note_row", "after_flush")]
 PER_STEP.append((HiddenState, "begin_epoch"))
+PER_SAVE = [(Auditor, "state_dict"), (FiniteCheck, "require")]
 
 
 class Block(nn.Linear):
@@ -56,52 +56,43 @@ def train(build, extension, **limits):
     return loop.profile
 
 
-def step_share(build):
-    spent = 0.0
+@contextlib.contextmanager
+def timing(methods):
+    """Gives a list, which gets the seconds of each call of these methods."""
+    seconds = []
 
     def timed(function):
         def call(*args, **options):
-            nonlocal spent
             started = time.perf_counter()
-            function(*args, **options)
-            spent += time.perf_counter() - started
+            result = function(*args, **options)
+            seconds.append(time.perf_counter() - started)
+            return result
 
         return call
 
     with contextlib.ExitStack() as stack:
-        for owner, name in PER_STEP:
+        for owner, name in methods:
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        yield seconds
+
+
+def step_share(build):
+    with timing(PER_STEP) as checks:
         profile = train(build, Checkpoint(), epochs=3)
-    return spent / (profile["training"] + profile["read_data"]), profile["initialization"]
+    return sum(checks) / (profile["training"] + profile["read_data"]), profile["initialization"]
 
 
-def _nothing(*_):
-    return None
-
-
-def save_share(build, pairs):
-    seconds, save = {True: [], False: []}, Checkpointer.save
-
-    def timed(*args):
-        checks = len(seconds[True]) == len(seconds[False])
-        with contextlib.ExitStack() as stack:
-            if not checks:
-                stack.enter_context(mock.patch.object(Auditor, "state_dict", _nothing))
-                stack.enter_context(mock.patch.object(FiniteCheck, "require", _nothing))
-            started = time.perf_counter()
-            save(*args)
-            seconds[checks].append(time.perf_counter() - started)
-
-    with mock.patch.object(Checkpointer, "save", timed):
-        train(build, Checkpoint(keep=1, every_n_batches=1), steps=2 * pairs)
-    checked, plain = (statistics.median(seconds[checks]) for checks in (True, False))
-    return checked / plain - 1, plain
+def save_share(build, steps):
+    with timing(PER_SAVE) as checks, timing([(Checkpointer, "save")]) as saves:
+        train(build, Checkpoint(keep=1, every_n_batches=1), steps=steps)
+    rest = sum(saves) - sum(checks)
+    return sum(checks) / rest, rest / len(saves)
 
 
 def main():
     missed = False
-    for build, pairs in ((fashion_mlp, 100), (many_tensors, 10)):
-        (step, start), (save, seconds) = step_share(build), save_share(build, pairs)
+    for build, saves in ((fashion_mlp, 200), (many_tensors, 20)):
+        (step, start), (save, seconds) = step_share(build), save_share(build, saves)
         print(
             f"{build.__name__:13} {step:6.2%} of a step, {save:6.1%} of a save of "
             f"{1000 * seconds:.0f} ms; the run starts in {start:.2f} s"
