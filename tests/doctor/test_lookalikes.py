@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, TensorDataset
 
 from benchmarks.doctor import CASES
 from benchmarks.doctor.data import held_out, loader
@@ -42,19 +42,38 @@ class Streamed(IterableDataset):
         return zip(*self.tensors, strict=True)
 
 
-@pytest.mark.parametrize("streamed", [None, "training", "validation"])
-def test_a_mismatch_says_which_data_was_read_only_at_its_start(streamed):
+class OwnRandomSampler(RandomSampler):
+    pass
+
+
+LOADERS = {
+    "plain": held_out,
+    "stream": lambda *tensors: DataLoader(Streamed(*tensors), 16),
+    "short stream": lambda *tensors: DataLoader(Streamed(*tensors), 64),
+    "shuffled": lambda x, y: DataLoader(TensorDataset(x, y), 16, sampler=OwnRandomSampler(x)),
+}
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+@pytest.mark.parametrize(
+    ("train", "valid", "named"),
+    [
+        ("plain", "plain", []),
+        ("stream", "plain", ["training"]),
+        ("plain", "stream", ["validation"]),
+        ("stream", "stream", ["training and validation"]),
+        ("shuffled", "short stream", []),
+    ],
+)
+def test_a_mismatch_names_the_data_whose_order_may_explain_it(train, valid, named, clipped):
     seed_everything(0)
-    x, y = torch.randn(256, 16), torch.randn(256, 1)
-    train, valid = (
-        DataLoader(Streamed(inputs, y), 32) if name == streamed else held_out(inputs, y)
-        for name, inputs in (("training", x), ("validation", x.flip(1) + 3))
-    )
+    x, other, y = torch.randn(256, 16), torch.randn(256, 16), torch.randn(256, 1)
+    x, other = (x.clamp(min=-0.5), other) if clipped else (x, other + 3)
     algorithm = descent(mlp(16, 8, 1), scored_by(nn.MSELoss()))
-    (found,) = fit(algorithm, train, valid, steps=1, progress=False).findings
-    assert found.code == "preprocessing-mismatch"
-    caveats = re.findall(r"Only the start of the (\w+) data", found.message)
-    assert caveats == ([streamed] if streamed else [])
+    log = fit(algorithm, LOADERS[train](x, y), LOADERS[valid](other, y), steps=1, progress=False)
+    (message,) = (one.message for one in log.findings if one.code == "preprocessing-mismatch")
+    assert ("clipped" in message) == clipped
+    assert re.findall(r"one short stretch of the (.+) data was read", message) == named
 
 
 def test_experiments_read_fewer_batches_if_they_are_large(monkeypatch):

@@ -1,6 +1,7 @@
 """The data's scale and order."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import weakref
@@ -126,8 +127,28 @@ def preprocessing_mismatch(patient: TracedPatient) -> Finding | None:
         return None
     train = _inputs(patient.batches(_CONFIRMING_BATCHES))
     valid = _inputs(peek(patient.valid, _CONFIRMING_BATCHES, rows=_CONFIRMING_ROWS))
+    found = _scaled(patient, train, valid) or _clipped(train, valid)
+    sampled = (
+        ("training", patient.train, patient.data_in_use or len(train) == _CONFIRMING_BATCHES),
+        ("validation", patient.valid, len(valid) == _CONFIRMING_BATCHES),
+    )
+    in_order = " and ".join(
+        name
+        for name, data, is_partial in sampled
+        if is_partial and not can_peek_in_use(data) and not is_shuffled(data)
+    )
+    if not found or not in_order:
+        return found
+    caveat = (
+        f"Only one short stretch of the {in_order} data was read, so if that data is sorted, its "
+        "order may be the cause."
+    )
+    return dataclasses.replace(found, message=f"{found.message} {caveat}")
+
+
+def _scaled(patient: TracedPatient, train: list[Tensor], valid: list[Tensor]) -> Finding | None:
     if not (moments := _differ(train, valid)):
-        return _clipped(train, valid)
+        return None
     (train_mean, train_std), (valid_mean, valid_std) = moments
     message = (
         f"Training inputs have a mean of {train_mean:.3g} and a standard deviation of "
@@ -140,12 +161,6 @@ def preprocessing_mismatch(patient: TracedPatient) -> Finding | None:
         )
         return finding("preprocessing-mismatch", message, fix, "note")
     fix = "Scale and normalize both in the same way, with the training data's statistics."
-    for name, data in (("training", patient.train), ("validation", patient.valid)):
-        if not can_peek_in_use(data):
-            message += (
-                f" Only the start of the {name} data was read, so if that data is sorted, its "
-                "order may be the cause."
-            )
     return finding("preprocessing-mismatch", message, fix)
 
 
