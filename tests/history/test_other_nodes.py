@@ -15,6 +15,7 @@ from interruptions import files_in, undisturbed
 import stoker
 from benchmarks.trials import exit_code, new_event, outcome, running
 from stoker._run import claim, database
+from stoker._run.catalog import reading
 from stoker._run.writer import RunWriter
 
 
@@ -59,11 +60,37 @@ def test_reading_a_live_run_gives_whole_commits_and_harms_nothing(wal, other_nod
             assert run.status["state"] == "running"
             steps, values = (part.tolist() for part in run.series("key/199"))
             assert steps == values == list(range(1, len(steps) + 1))
+            with reading(tmp_path) as reader:
+                points = reader.batched(lambda each: each.points("key/199"))
+            assert len(points) >= len(steps)
+            assert points == [(n, n) for n in range(1, len(points) + 1)]
         enough.set()
         writer.join(60)
         assert writer.exitcode == 0
     with closing(sqlite3.connect(tmp_path / "history.db")) as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def test_batched_queries_are_made_again_if_a_writer_came_between_them(tmp_path):
+    def write(step):
+        with closing(RunWriter(tmp_path)) as writer:
+            writer.open()
+            writer.log(step, {"loss": step})
+            writer.commit()
+
+    def ask(reader):
+        answers.append(reader.points("loss"))
+        if len(answers) == 1:
+            write(2)
+        return answers[-1]
+
+    write(1)
+    answers = []
+    with reading(tmp_path) as reader:
+        assert reader.batched(ask) == [(1, 1), (2, 2)]
+        assert len(answers) == 2
+        assert reader.batched(ask) == [(1, 1), (2, 2)]
+        assert len(answers) == 3
 
 
 def test_the_heartbeat_decides_between_in_use_and_dead(other_node, tmp_path, monkeypatch):

@@ -156,6 +156,15 @@ def test_a_run_that_ends_while_its_status_is_read_is_not_dead(tmp_path, monkeypa
         assert run.status["state"] == "finished"
 
 
+@pytest.mark.parametrize("stored_status", ["null", "3", '"ab"', "[1]"])
+def test_a_status_of_the_wrong_type_is_reported_as_damage(stored_status, tmp_path):
+    train(tmp_path)
+    with closing(sqlite3.connect(tmp_path / "history.db")) as connection, connection:
+        connection.execute("UPDATE run SET json = ? WHERE name = 'status'", (stored_status,))
+    with pytest.raises(stoker.RunFolderError, match="damaged"):
+        _ = stoker.open_run(tmp_path).status
+
+
 def dying_run(folder, wal):
     train(folder, Checkpoint(keep=1), Send(signal.SIGKILL, after_n_batches=10), epochs=3, wal=wal)
 

@@ -53,7 +53,7 @@ def summarize_folder(name: str, folder: Path) -> Summary:
     """As `summarize`, with name and path. A run that cannot be read has the state `damaged`."""
     try:
         with reading(folder) as run:
-            summary = summarize(run)
+            summary = run.batched(summarize)
     except RunFolderError as error:
         summary = _BLANK | {"state": "damaged", "error": str(error), "scores": {}, "settings": {}}
         summary["finding_counts"] = dict.fromkeys(SEVERITIES, 0)

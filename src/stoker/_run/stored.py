@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +34,7 @@ class FolderReader(RunReader):
         self.run_dir, self._holds_connection = run_dir, holds_connection
         self._file = run_dir / HISTORY_FILE
         self._held: View | None = None
+        self._unchecked: sqlite3.Connection | None = None
         if not self._file.is_file():
             raise MissingRunError(
                 f"{run_dir} is not a run folder: it has no {HISTORY_FILE}. "
@@ -56,8 +57,27 @@ class FolderReader(RunReader):
         return status
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        if self._unchecked:
+            return self._unchecked.execute(sql, parameters).fetchall()
         self._refresh()
         return self._read(lambda connection: connection.execute(sql, parameters).fetchall())
+
+    def batched(self, ask: Callable[..., T], *args: Any) -> T:
+        """`ask(self, *args)`, with one check for changed files in place of one for each query.
+
+        If they have changed, `ask` is called again in the usual way. It must have no side effects.
+        """
+
+        def read(connection: sqlite3.Connection) -> T:
+            self._unchecked = connection
+            try:
+                return ask(self, *args)
+            finally:
+                self._unchecked = None
+
+        with suppress(OSError, sqlite3.Error, UnsettledError):
+            return self._read_once(read, may_copy=False)
+        return ask(self, *args)
 
     def image(self) -> bytes:
         """The whole history at one moment."""
@@ -70,8 +90,9 @@ class FolderReader(RunReader):
             self._held = None
 
     def _recorded_status(self) -> dict[str, Any]:
-        blank = {"state": "running", "iterations_done": 0, "epochs_done": 0}
-        return blank | dict(self.entry("status", {}))
+        if not isinstance(status := self.entry("status", {}), dict):
+            raise explain(sqlite3.DatabaseError("malformed status"), self._file)
+        return {"state": "running", "iterations_done": 0, "epochs_done": 0} | status
 
     def _refresh(self) -> None:
         """A reader of a copy brings that up to date here."""

@@ -88,7 +88,7 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
         def endpoint(request: Request) -> Response:
             span = _span(request)
             with reading(folder_of(request)) as reader:
-                return _json(answer(reader, request.query_params.get("key", ""), *span))
+                return _json(reader.batched(answer, request.query_params.get("key", ""), *span))
 
         return endpoint
 
@@ -99,7 +99,7 @@ def make_app(root: Path, host: str = "127.0.0.1") -> Starlette:
             keys, span = request.query_params.getlist("key"), _span(request)
             try:
                 with reading(folder_of(request, name)) as reader:
-                    return [answer(reader, key, *span) for key in keys]
+                    return [reader.batched(answer, key, *span) for key in keys]
             except StokerError as error:
                 return [{"error": str(error)}] * len(keys)
 
